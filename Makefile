@@ -35,7 +35,7 @@ sanitize: $(VENV)/.has-test
 		--show-backtrace device --kernel-name-exclude kns=_Z \
 		$(RUN) pytest -m 'gpu and not unsanitized' $(PYTEST_ARGS)
 
-setup: $(addprefix $(VENV)/.has-,test bench lint plot oracle)
+setup: $(addprefix $(VENV)/.has-,test bench lint plot oracle compile)
 
 $(VENV)/pyvenv.cfg:
 	if [ -z '$(strip $(TORCH))' ] && $(PYTHON) $(call has,torch); then \

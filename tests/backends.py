@@ -8,7 +8,7 @@ import torch
 BACKENDS = ["portable", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
-def make_backend(name, definitions, call):
+def make_backend(name, definitions, call, **options):
     if name != "interpreter":
         return SimpleNamespace(device="cuda" if name == "cuda" else "cpu", call=call)
     interpreter = pytest.importorskip("tests.interpreter")
@@ -17,6 +17,6 @@ def make_backend(name, definitions, call):
         if out is None:
             shape, dtype, _ = definitions[op].check(*inputs)
             out = torch.full(shape, torch.nan).to(dtype)
-        return interpreter.run(definitions[op].plan, out, *inputs)
+        return interpreter.run(definitions[op].plan, out, *inputs, **options)
 
     return SimpleNamespace(device="cpu", call=interpret)

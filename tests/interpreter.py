@@ -15,10 +15,11 @@ from triton.language.extra import libdevice
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from fastkern.runtime.plan import Gpu, Operand, Pointer, Wide, as_operands
+from fastkern.runtime.plan import SCRATCH_SLOT, Gpu, Operand, Pointer, Wide, as_operands
+from tests import emulator
 
 # The interpreter has no sm_90 instructions, and is quickest with the large blocks of a small GPU.
-SMALL_GPU = Gpu(arch=80, multiprocessors=1, l2_bytes=2**17)
+SMALL_GPU = Gpu(arch=80, multiprocessors=1, l2_bytes=2**17, shared_bytes=99 * 1024)
 
 _builder = interpreter.interpreter_builder
 _Handle = interpreter.TensorHandle
@@ -106,12 +107,12 @@ def _argument(value, slots):
     return torch.frombuffer(element, dtype=dtype)
 
 
-def run(plan_function, out, *inputs):
-    """Plans the call for `SMALL_GPU`, runs it and returns `out`."""
-    slots = (out, *inputs)
-    plan = plan_function(SMALL_GPU, Operand.of(0, out), *as_operands(inputs))
-    tensors = filter(torch.is_tensor, inputs)
-    readable = np.unique(np.concatenate([_addresses(tensor) for tensor in tensors]))
+def _interpret(launch, slots):
+    def addresses(chosen):
+        tensors = [t for slot, t in slots.items() if chosen(slot) and torch.is_tensor(t)]
+        return np.unique(np.concatenate([_addresses(tensor) for tensor in tensors]))
+
+    readable, writable = addresses(bool), addresses(lambda slot: slot in (0, SCRATCH_SLOT))
     load, store = _builder.create_masked_load, _builder.create_masked_store
     shims = [
         (JITFunction, "__call__", _call_interpreted),
@@ -121,13 +122,25 @@ def run(plan_function, out, *inputs):
         (libdevice, "erf", _library_function(torch.erf)),
         (_builder, "cast_impl", _cast_with_bf16(_builder.cast_impl)),
         (_builder, "create_masked_load", _guarded(load, 1, readable, "a load")),
-        (_builder, "create_masked_store", _guarded(store, 2, _addresses(out), "a store")),
+        (_builder, "create_masked_store", _guarded(store, 2, writable, "a store")),
     ]
     with ExitStack() as stack, np.errstate(all="ignore"):
         for shim in shims:
             stack.enter_context(mock.patch.object(*shim))
-        for launch in plan.launches:
-            arguments = {name: _argument(value, slots) for name, value in launch.arguments.items()}
-            kernel = interpreter.InterpretedFunction(launch.kernel.fn)
-            kernel[launch.grid](**arguments, **launch.constants)
+        arguments = {name: _argument(value, slots) for name, value in launch.arguments.items()}
+        kernel = interpreter.InterpretedFunction(launch.kernel.fn)
+        kernel[launch.grid](**arguments, **launch.constants)
+
+
+def run(plan_function, out, *inputs, gpu=SMALL_GPU):
+    """Plans the call, runs it and returns `out`. CUDA C++ kernels go to the emulator."""
+    plan = plan_function(gpu, Operand.of(0, out), *as_operands(inputs))
+    slots = dict(enumerate((out, *inputs)))
+    if plan.scratch_bytes:
+        slots[SCRATCH_SLOT] = torch.full((plan.scratch_bytes,), 0xFF, dtype=torch.uint8)
+    for position, launch in enumerate(plan.launches):
+        if launch.is_cuda_cpp:
+            emulator.launch(launch, gpu.arch, slots, follows_own_launch=position > 0)
+        else:
+            _interpret(launch, slots)
     return out

@@ -5,6 +5,7 @@ import gc
 import struct
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -21,6 +22,7 @@ from benchmarks.harness import bare
 from fastkern.runtime import driver, native, program
 from fastkern.runtime.launcher import PythonLauncher
 from fastkern.runtime.op import Op
+from fastkern.runtime.plan import SCRATCH_SLOT
 from fastkern.runtime.program import NO_SLOT, Program
 from tests.machine_code import H100
 
@@ -93,6 +95,21 @@ def test_absent_out_is_allocated_anew(launcher, fake):
     first = launcher.record(make_program(), None, torch.empty(8))
     second = launcher.replay(None, torch.empty(8))
     assert fake.last[9] == second.data_ptr() != first.data_ptr()
+
+
+def test_scratch_is_allocated_for_each_call_and_then_released(launcher, fake):
+    made = []
+
+    def allocate():
+        tensor = torch.empty(64)
+        made.append((weakref.ref(tensor), tensor.data_ptr()))
+        return tensor
+
+    program = make_program(slot=SCRATCH_SLOT)._replace(scratch=(allocate, allocate))
+    launcher.record(program, None, torch.empty(8))
+    launcher.replay(None, torch.empty(8))
+    assert [reference() for reference, _ in made] == [None, None]
+    assert fake.last[10] == made[1][1] + 24
 
 
 def test_the_quick_allocator_serves_only_the_current_device(c_launcher, fake):
@@ -251,7 +268,12 @@ def test_tracers_and_transforms_are_routed(c_launcher):
 
 @pytest.mark.parametrize(
     "program",
-    [make_program(slot=2), make_program()._replace(words=make_program().words[:-8]), (1, 2)],
+    [
+        make_program(slot=2),
+        make_program(slot=SCRATCH_SLOT),
+        make_program()._replace(words=make_program().words[:-8]),
+        (1, 2),
+    ],
 )
 def test_a_malformed_program_is_refused(c_launcher, fake, program):
     with pytest.raises(ValueError, match="well-formed"):
@@ -261,7 +283,7 @@ def test_a_malformed_program_is_refused(c_launcher, fake, program):
 
 def test_the_benchmarks_bare_launch_repeats_the_ops_own(fake, monkeypatch):
     monkeypatch.setattr(program, "describe_gpu", lambda _: H100)
-    monkeypatch.setattr(program, "_load", lambda *_: (FUNCTION, 256, 0))
+    monkeypatch.setattr(program, "_load", lambda *_: (FUNCTION, 256, 0, 0))
     monkeypatch.setattr(driver, "primary_context", lambda _: CONTEXT)
     monkeypatch.setattr(
         Op, "execute", lambda op, out, *i: op._plan_and_launch(op.check(*i), out, i)

@@ -43,11 +43,9 @@ def choose_tile(gpu: Gpu, elements: int, bytes_moved: int) -> Tile:
 
 
 def _axes(out: Operand, x: Operand) -> list[Axis]:
-    """The merged leading axes and the width. Neither vanishes, so one row compiles like many."""
-    strides = zip(out.strides, x.strides, strict=True)
-    axes = [Axis(size, steps) for size, steps in zip(out.shape, strides, strict=True)]
-    *leading, width = axes or [Axis(1, (1, 1))]
-    return [*(indexing.merge(leading) or leading[-1:] or [Axis(1, (0, 0))]), width]
+    """The merged leading axes and the width."""
+    width = Axis(out.shape[-1], (out.strides[-1], x.strides[-1])) if out.shape else Axis(1, (1, 1))
+    return [*indexing.leading_axes(out.shape, out.strides, x.strides), width]
 
 
 def _widest_vector(axes: list[Axis], alignments: list[int]) -> int:

@@ -48,6 +48,14 @@ def as_scalar(name: str, kind: str, value: Any) -> Any:
     return convert(value)
 
 
+def as_count(name: str, value: Any, least: int, most: int = 2**63 - 1) -> int:
+    count: int = as_scalar(name, "int", value)
+    if not least <= count <= most:
+        bound = f"at least {least}" if count < least else f"at most {most}"
+        raise ValueError(f"{name} must be {bound}, got {count}")
+    return count
+
+
 def check_shape(name: str, tensor: torch.Tensor, shape: tuple[int, ...]) -> None:
     if tuple(tensor.shape) != shape:
         raise ValueError(f"{name} must have shape {shape}, got {tuple(tensor.shape)}")

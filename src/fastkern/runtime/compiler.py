@@ -14,6 +14,10 @@ _POINTER_TYPES = {
     torch.float16: "*fp16",
     torch.bfloat16: "*bf16",
     torch.float32: "*fp32",
+    torch.float64: "*fp64",
+    torch.bool: "*u8",
+    torch.int32: "*i32",
+    torch.int64: "*i64",
     # Triton has no e4m3 type before sm_89, so kernels handle fp8 as bytes.
     torch.float8_e4m3fn: "*u8",
 }
@@ -65,6 +69,8 @@ def _flatten(value: Any) -> Iterator[Pointer | int | float]:
 
 def parameters(launch: Launch) -> list[Pointer | int | float]:
     """The cubin's parameters in order. Triton appends two scratch pointers, which stay null."""
+    if launch.is_cuda_cpp:
+        return [*_flatten(tuple(0 if v is None else v for v in launch.arguments.values()))]
     ordered = tuple(launch.arguments.get(name) for name in launch.kernel.arg_names)
     return [*_flatten(ordered), 0, 0]
 

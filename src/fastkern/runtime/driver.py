@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 _MAX_DYNAMIC_SHARED_BYTES = 8
-_PROGRAMMATIC_STREAM_SERIALIZATION = 6
+_CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6
 
 
 class _LaunchAttribute(ctypes.Structure):
@@ -77,6 +77,24 @@ def load_function(context: int, cubin: bytes, name: str, shared_bytes: int) -> i
     return function.value or 0
 
 
+def resident_blocks(
+    context: int, function: int, threads: int, shared_bytes: int, cluster: int, multiprocessors: int
+) -> int:
+    """How many of a kernel's blocks the GPU holds at once. Clusters may leave parts of it idle."""
+    count, kernel = ctypes.c_int(), ctypes.c_void_p(function)
+    with inside(context):
+        if cluster == 1:
+            query = "cuOccupancyMaxActiveBlocksPerMultiprocessor"
+            _call(query, ctypes.byref(count), kernel, threads, ctypes.c_size_t(shared_bytes))
+            return count.value * multiprocessors
+        shape = _LaunchAttribute(_CLUSTER_DIMENSION, (cluster | 1 << 32, 1))
+        config = _LaunchConfig(
+            (cluster, 1, 1), (threads, 1, 1), shared_bytes, None, ctypes.pointer(shape), 1
+        )
+        _call("cuOccupancyMaxActiveClusters", ctypes.byref(count), kernel, ctypes.byref(config))
+        return count.value * cluster
+
+
 def bind_launch(
     function: int,
     grid: tuple[int, int, int],
@@ -91,7 +109,9 @@ def bind_launch(
     config = _LaunchConfig(
         grid, (threads, 1, 1), shared_bytes, stream, ctypes.pointer(attribute), int(start_early)
     )
-    words = [ctypes.pointer(ctypes.c_int64(value)) for value in values]
+    # Side by side, so that a kernel may take them all as one struct.
+    block = (ctypes.c_int64 * len(values))(*values)
+    words = [ctypes.pointer(ctypes.c_int64.from_buffer(block, 8 * i)) for i in range(len(values))]
     parameters = (ctypes.POINTER(ctypes.c_int64) * len(words))(*words)
     return functools.partial(
         library().cuLaunchKernelEx,

@@ -18,6 +18,10 @@ class Axis(NamedTuple):
     """One per operand."""
 
 
+def divide_up(count: int, size: int) -> int:
+    return -(-count // size)
+
+
 def merge(axes: Sequence[Axis]) -> list[Axis]:
     """The same walk over the fewest axes. Axes run from outermost to innermost."""
     merged: list[Axis] = []
@@ -29,6 +33,19 @@ def merge(axes: Sequence[Axis]) -> list[Axis]:
         else:
             merged.append(axis)
     return merged
+
+
+def leading_axes(shape: Sequence[int], *strides: Sequence[int]) -> list[Axis]:
+    """The merged axes before the last. One always remains, so that one row compiles like many."""
+    axes = [Axis(size, tuple(steps)) for size, *steps in zip(shape, *strides, strict=True)][:-1]
+    return merge(axes) or axes[-1:] or [Axis(1, (0,) * len(strides))]
+
+
+def axis_arguments(axes: Sequence[Axis], *operands: str) -> dict[str, tuple[int, ...]]:
+    """`sizes` and each operand's `<name>_strides`, as `locate` in `device.cuh` takes them."""
+    strides = zip(*(axis.strides for axis in axes), strict=True)
+    named = {f"{name}_strides": steps for name, steps in zip(operands, strides, strict=True)}
+    return {"sizes": tuple(axis.size for axis in axes), **named}
 
 
 def split(axes: Sequence[Axis], unit: int) -> Iterator[tuple[tuple[int, ...], list[Axis]]]:

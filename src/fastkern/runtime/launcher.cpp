@@ -25,10 +25,10 @@
 namespace {
 
 constexpr size_t kMaxArguments = 24, kMaxKeyWords = 512, kMaxParameters = 512;
-constexpr int64_t kMaxAlignment = 16;
+constexpr int64_t kMaxAlignment = 16, kScratchSlot = kMaxArguments;
 constexpr int kWays = 4;
 enum KeyTag : uint64_t { kNone, kBool, kInt, kFloat, kTensor, kDistance };
-enum ProgramField { kContext, kWords, kAllocateOnCurrent, kAllocate, kProgramFields };
+enum ProgramField { kContext, kWords, kAllocateOnCurrent, kAllocate, kScratch, kProgramFields };
 
 using Arguments = std::span<PyObject* const>;
 
@@ -46,7 +46,7 @@ struct Call {
   uint64_t key[kMaxKeyWords];
   size_t key_words = 0;
   uint64_t hash = 0;
-  int64_t addresses[kMaxArguments];
+  int64_t addresses[kScratchSlot + 1];
   c10::Device device{c10::kCPU};
 
   void add(uint64_t word) {
@@ -172,15 +172,16 @@ Entry* find(Launcher* self, const Call& call) {
   return nullptr;
 }
 
-PyObject* allocate(PyObject* program, Call& call) {
+// `pair` holds the allocator for the current device, then the one for any.
+PyObject* allocate(PyObject* const* pair, Call& call, int64_t slot) {
   // PyTorch's current device can differ from the driver's, so ask PyTorch.
   PyObject* current = PyObject_CallNoArgs(pytorch.current_device);
   if (!current) return nullptr;
-  const auto field = PyLong_AsLong(current) == call.device.index() ? kAllocateOnCurrent : kAllocate;
+  const bool is_elsewhere = PyLong_AsLong(current) != call.device.index();
   Py_DECREF(current);
-  PyObject* out = PyObject_CallNoArgs(PyTuple_GET_ITEM(program, field));
-  if (out) call.addresses[0] = reinterpret_cast<int64_t>(impl_of(out)->mutable_data());
-  return out;
+  PyObject* tensor = PyObject_CallNoArgs(pair[is_elsewhere]);
+  if (tensor) call.addresses[slot] = reinterpret_cast<int64_t>(impl_of(tensor)->mutable_data());
+  return tensor;
 }
 
 PyObject* mark_written(PyObject* out) {
@@ -229,7 +230,14 @@ CUresult launch_all(const Entry& entry, const int64_t* addresses, CUstream strea
 // Takes the entry by value and holds its program: another thread may evict it meanwhile.
 PyObject* run(Entry entry, Call& call, PyObject* given_out) {
   Py_INCREF(entry.program);
-  PyObject* out = given_out == Py_None ? allocate(entry.program, call) : mark_written(given_out);
+  PyObject* const* fields = PySequence_Fast_ITEMS(entry.program);
+  PyObject* out = given_out == Py_None ? allocate(fields + kAllocateOnCurrent, call, 0)
+                                       : mark_written(given_out);
+  PyObject* scratch = nullptr;
+  if (out && PyTuple_GET_SIZE(fields[kScratch])) {
+    scratch = allocate(PySequence_Fast_ITEMS(fields[kScratch]), call, kScratchSlot);
+    if (!scratch) Py_CLEAR(out);
+  }
   void* stream;
   const auto device_type = call.device.is_cuda() ? kDLCUDA : kDLCPU;
   if (out && pytorch.current_stream(device_type, call.device.index(), &stream) != 0) Py_CLEAR(out);
@@ -244,6 +252,8 @@ PyObject* run(Entry entry, Call& call, PyObject* given_out) {
       Py_XDECREF(PyObject_CallFunction(driver.check, "si", "a kernel launch", int(status)));
     }
   }
+  // The allocator reuses it only for later work on the same stream.
+  Py_XDECREF(scratch);
   Py_DECREF(entry.program);
   return out;
 }
@@ -265,14 +275,18 @@ PyObject* launcher_replay(Launcher* self, PyObject* const* args, Py_ssize_t coun
 
 bool is_well_formed(PyObject* program, Py_ssize_t slots) {
   if (!PyTuple_Check(program) || PyTuple_GET_SIZE(program) != kProgramFields ||
-      !PyBytes_Check(PyTuple_GET_ITEM(program, kWords)))
+      !PyBytes_Check(PyTuple_GET_ITEM(program, kWords)) ||
+      !PyTuple_Check(PyTuple_GET_ITEM(program, kScratch)))
     return false;
+  const Py_ssize_t scratch_allocators = PyTuple_GET_SIZE(PyTuple_GET_ITEM(program, kScratch));
+  if (scratch_allocators != 0 && scratch_allocators != 2) return false;
   for (auto [launch, end] = launches_of(program); launch < end; launch = launch->next()) {
     if (launch + 1 > end || uint64_t(launch->parameter_count) > kMaxParameters ||
         launch->next() > end)
       return false;
     for (const auto& parameter : std::span(launch->parameters(), launch->parameter_count))
-      if (parameter.slot >= slots) return false;
+      if (parameter.slot >= slots && !(parameter.slot == kScratchSlot && scratch_allocators))
+        return false;
   }
   return true;
 }

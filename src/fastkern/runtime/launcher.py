@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 
 from fastkern.runtime import driver, memory
-from fastkern.runtime.plan import MAX_ALIGNMENT
+from fastkern.runtime.plan import MAX_ALIGNMENT, SCRATCH_SLOT
 from fastkern.runtime.program import NO_SLOT, Program
 
 CAPACITY = 4096
@@ -58,7 +58,9 @@ def _run(program: Program, out: torch.Tensor | None, inputs: tuple[Any, ...]) ->
         out = program.allocate()
     else:
         torch._C._increment_version((out,))
-    slots = (out, *inputs)
+    slots = dict(enumerate((out, *inputs)))
+    if program.scratch:
+        slots[SCRATCH_SLOT] = program.scratch[1]()
     stream = torch._C._cuda_getCurrentRawStream(out.device.index)
     words = memoryview(program.words).cast("q").tolist()
     with driver.inside(program.context):

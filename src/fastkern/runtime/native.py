@@ -10,7 +10,6 @@ import shlex
 import shutil
 import subprocess
 import sysconfig
-import tempfile
 import threading
 import warnings
 from collections.abc import Callable
@@ -21,18 +20,12 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils._mode_utils import no_dispatch
 
-from fastkern.runtime import driver, routing
+from fastkern.runtime import cache, driver, routing
 from fastkern.runtime.launcher import CAPACITY, Launcher, PythonLauncher
 
 _SOURCE = Path(__file__).with_name("launcher.cpp")
 _MODULE = "fastkern_launcher"
 _first_use = threading.Lock()
-
-
-def cache_directory() -> Path:
-    if chosen := os.environ.get("FASTKERN_CACHE_DIR"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fastkern"
 
 
 def _compiler() -> list[str]:
@@ -60,14 +53,11 @@ def _command(target: Path) -> list[str]:
 
 def _compile(target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
-    # Built aside and renamed, so that another process never loads half a file.
-    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-        built = Path(scratch) / target.name
-        command = _command(built)
+    with cache.written_aside(target) as draft:
+        command = _command(draft)
         done = subprocess.run(command, capture_output=True, text=True, check=False)
         if done.returncode != 0:
             raise RuntimeError(f"{command[0]} exited with {done.returncode}: {done.stderr[:2000]}")
-        os.replace(built, target)
 
 
 def _import(path: Path) -> ModuleType:
@@ -83,7 +73,7 @@ def load_module() -> ModuleType:
     # The inline accessors tie a build to one exact PyTorch.
     build = f"{torch.__version__} {torch.version.git_version} {torch.compiled_with_cxx11_abi()}"
     digest = hashlib.sha256(_SOURCE.read_bytes() + build.encode()).hexdigest()[:16]
-    path = cache_directory() / f"launcher-{digest}{sysconfig.get_config_var('EXT_SUFFIX')}"
+    path = cache.directory() / f"launcher-{digest}{sysconfig.get_config_var('EXT_SUFFIX')}"
     try:
         return _import(path)
     except ImportError:

@@ -53,7 +53,11 @@ class Op:
     def tensors(self, out: torch.Tensor | None, inputs: tuple[Any, ...]) -> dict[str, torch.Tensor]:
         """The call's tensor arguments by name."""
         named = zip(self.parameters.items(), inputs, strict=True)
-        tensors = {name: value for (name, kind), value in named if kind == "Tensor"}
+        tensors = {
+            name: value
+            for (name, kind), value in named
+            if kind == "Tensor" or (kind == "Tensor?" and value is not None)
+        }
         return tensors if out is None else {"out": out, **tensors}
 
     def traced(self, out: torch.Tensor | None, *inputs: Any) -> torch.Tensor:
@@ -69,7 +73,7 @@ class Op:
         for name, tensor in tensors.items():
             checks.check_is_tensor(name, tensor)
         inputs = tuple(
-            value if kind == "Tensor" else checks.as_scalar(name, kind, value)
+            value if kind.startswith("Tensor") else checks.as_scalar(name, kind, value)
             for (name, kind), value in zip(self.parameters.items(), inputs, strict=True)
         )
         if not routing.needs_dispatcher(tensors.values()):

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 MAX_ALIGNMENT = 16
 """The widest access in bytes. Plans are reused between addresses that agree modulo this."""
+SCRATCH_SLOT = 24
+"""Follows the slots of the longest possible call."""
 
 
 class Gpu(NamedTuple):
@@ -17,10 +20,16 @@ class Gpu(NamedTuple):
     """Compute capability without the dot: 90 for an H100."""
     multiprocessors: int
     l2_bytes: int
+    shared_bytes: int
+    """The most that one block can have."""
 
     @property
     def overlaps_launches(self) -> bool:
         """Whether kernels start early, by programmatic dependent launch."""
+        return self.arch >= 90
+
+    @property
+    def has_clusters(self) -> bool:
         return self.arch >= 90
 
 
@@ -31,6 +40,11 @@ class Pointer(NamedTuple):
     dtype: torch.dtype
     byte_offset: int
     alignment: int
+
+
+def scratch(dtype: torch.dtype, byte_offset: int = 0) -> Pointer:
+    """Points into the call's `Plan.scratch_bytes`."""
+    return Pointer(SCRATCH_SLOT, dtype, byte_offset, math.gcd(byte_offset, MAX_ALIGNMENT))
 
 
 class Wide(int):
@@ -63,6 +77,19 @@ class Operand(NamedTuple):
         address = self.misalignment + offset * self.dtype.itemsize
         return math.gcd(address, MAX_ALIGNMENT) // self.dtype.itemsize
 
+    def is_contiguous(self) -> bool:
+        dense = Operand.fresh_output(self.shape, self.dtype).strides
+        return all(
+            n == 1 or a == b for n, a, b in zip(self.shape, self.strides, dense, strict=True)
+        )
+
+    def widest_run(self) -> int:
+        """How many elements one access along the last axis can take."""
+        if self.strides[-1] != 1:
+            return 1
+        outer = zip(self.shape[:-1], self.strides, strict=False)
+        return math.gcd(self.alignment(), self.shape[-1], *(step for n, step in outer if n > 1))
+
     def pointer(self, offset: int = 0, vector: int = 1) -> Pointer:
         """Points at element `offset`, which must start an aligned run of `vector` elements."""
         size = self.dtype.itemsize
@@ -79,11 +106,11 @@ def as_operands(inputs: tuple[Any, ...]) -> list[Any]:
 
 @dataclass(frozen=True)
 class Launch:
-    """One launch of a Triton kernel.
+    """One launch of a Triton kernel, or of the CUDA C++ kernel named like its file.
 
     `arguments` holds pointers, and ints, floats and tuples of them; their values never cause a
-    compile. An absent one is None. `constants` holds the `tl.constexpr` parameters. The
-    kernel must call `device_functions.wait_for_predecessor` before it touches memory.
+    compile. An absent one is None. `constants` holds what is fixed at compile time. The
+    kernel must call `wait_for_predecessor` before it touches memory.
     """
 
     kernel: Any
@@ -91,6 +118,15 @@ class Launch:
     warps: int
     arguments: dict[str, Any]
     constants: dict[str, Any]
+    shared_bytes: int = 0
+    """This and the following are for CUDA C++ alone."""
+    cluster: int = 1
+    fewest_blocks: int | None = None
+    """If given, the grid is cut to what the GPU holds at once, but not below this."""
+
+    @property
+    def is_cuda_cpp(self) -> bool:
+        return isinstance(self.kernel, Path)
 
 
 @dataclass(frozen=True)
@@ -98,3 +134,5 @@ class Plan:
     launches: list[Launch]
     alternatives: list[Launch] = field(default_factory=list)
     """What other token counts would launch. They are compiled now, so that none compiles later."""
+    scratch_bytes: int = 0
+    """Uninitialised memory that lasts for one call."""

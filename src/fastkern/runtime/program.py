@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import struct
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from fastkern.runtime import compiler, driver
+from fastkern.runtime import compiler, cuda_source, driver, nvrtc
 from fastkern.runtime.plan import Gpu, Launch, Operand, Plan, Pointer
 
 NO_SLOT = -1
@@ -29,29 +30,59 @@ class Program(NamedTuple):
     allocate_on_current: Callable[[], torch.Tensor]
     """The quickest allocator. It is right only while the call's device is the current one."""
     allocate: Callable[[], torch.Tensor]
+    scratch: tuple[Callable[[], torch.Tensor], ...] = ()
+    """The same two allocators for `SCRATCH_SLOT`, if the plan uses it."""
+
+
+class _Kernel(NamedTuple):
+    function: int
+    threads: int
+    shared_bytes: int
+    resident_blocks: int = 0
 
 
 @functools.cache
 def describe_gpu(device_index: int) -> Gpu:
     if torch.version.hip is not None:
         raise NotImplementedError("fastkern's kernels need an NVIDIA GPU, got a ROCm device")
-    properties = torch.cuda.get_device_properties(device_index)
+    properties: Any = torch.cuda.get_device_properties(device_index)
     arch = 10 * properties.major + properties.minor
     if arch < _OLDEST_ARCH:
         raise NotImplementedError(
             f"fastkern's kernels need compute capability {_OLDEST_ARCH / 10} or newer, "
             f"got {arch / 10} ({properties.name})"
         )
-    return Gpu(arch, properties.multi_processor_count, properties.L2_cache_size)
+    sizes = properties.L2_cache_size, properties.shared_memory_per_block_optin
+    return Gpu(arch, properties.multi_processor_count, *sizes)
 
 
 @functools.cache
-def _load(variant: compiler.Variant, device_index: int) -> tuple[int, int, int]:
+def _load_triton(variant: compiler.Variant, device_index: int) -> _Kernel:
     compiled = compiler.compile_variant(variant, describe_gpu(device_index).arch)
     shared_bytes = compiled.metadata.shared
     context = driver.primary_context(device_index)
     function = driver.load_function(context, compiled.asm["cubin"], compiled.name, shared_bytes)
-    return function, 32 * compiled.metadata.num_warps, shared_bytes
+    return _Kernel(function, 32 * compiled.metadata.num_warps, shared_bytes)
+
+
+@functools.cache
+def _load_cuda_cpp(
+    unit: str, path: Path, threads: int, shared_bytes: int, cluster: int, device_index: int
+) -> _Kernel:
+    gpu, context = describe_gpu(device_index), driver.primary_context(device_index)
+    cubin = nvrtc.cubin(unit, path, gpu.arch)
+    function = driver.load_function(context, cubin, path.stem, shared_bytes)
+    sizes = threads, shared_bytes, cluster, gpu.multiprocessors
+    resident = driver.resident_blocks(context, function, *sizes)
+    return _Kernel(function, threads, shared_bytes, resident)
+
+
+def _load(launch: Launch, device_index: int) -> _Kernel:
+    if not launch.is_cuda_cpp:
+        return _load_triton(compiler.Variant.of(launch), device_index)
+    unit = cuda_source.translation_unit(launch, describe_gpu(device_index).arch)
+    sizes = 32 * launch.warps, launch.shared_bytes, launch.cluster
+    return _load_cuda_cpp(unit, launch.kernel, *sizes, device_index)
 
 
 def _encode_parameter(value: Pointer | int | float) -> tuple[int, int]:
@@ -63,23 +94,34 @@ def _encode_parameter(value: Pointer | int | float) -> tuple[int, int]:
 
 
 def _encode_launch(launch: Launch, device_index: int) -> bytes:
-    function, threads, shared_bytes = _load(compiler.Variant.of(launch), device_index)
+    function, threads, shared_bytes, resident_blocks = _load(launch, device_index)
+    x, y, z = launch.grid
+    if launch.fewest_blocks:
+        x = max(min(x, resident_blocks), launch.fewest_blocks)
     start_early = describe_gpu(device_index).overlaps_launches
     parameters = compiler.parameters(launch)
-    words = [function, *launch.grid, threads, shared_bytes, start_early, len(parameters)]
+    words = [function, x, y, z, threads, shared_bytes, start_early, len(parameters)]
     for parameter in parameters:
         words += _encode_parameter(parameter)
     return struct.pack(f"{len(words)}q", *words)
 
 
+def allocators(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> tuple[Callable[[], torch.Tensor], Callable[[], torch.Tensor]]:
+    guards: Any = torch._C._dynamo.guards
+    return (
+        functools.partial(guards._empty_strided_cuda, shape, strides, dtype),
+        functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device),
+    )
+
+
 def build(plan: Plan, output: Operand, device: torch.device) -> Program:
     for launch in plan.alternatives:
-        _load(compiler.Variant.of(launch), device.index)
-    shape, strides, dtype = output.shape, output.strides, output.dtype
-    guards: Any = torch._C._dynamo.guards
+        _load(launch, device.index)
     return Program(
         driver.primary_context(device.index),
         b"".join(_encode_launch(launch, device.index) for launch in plan.launches),
-        functools.partial(guards._empty_strided_cuda, shape, strides, dtype),
-        functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device),
+        *allocators(output.shape, output.strides, output.dtype, device),
+        allocators((plan.scratch_bytes,), (1,), torch.uint8, device) if plan.scratch_bytes else (),
     )

@@ -1,0 +1,59 @@
+"""Turns the launch of a CUDA C++ kernel into the text that is compiled.
+
+The constants become `constexpr`s and type names. The arguments become the kernel's one parameter,
+a struct `Arguments` of 8-byte fields, which is how the launchers lay out any parameters.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fastkern.runtime.plan import Launch, Pointer
+
+HEADERS = Path(__file__).parent
+
+_TYPES = {
+    torch.float16: "Half",
+    torch.bfloat16: "BFloat",
+    torch.float32: "float",
+    torch.float64: "double",
+    torch.int8: "i8",
+    torch.uint8: "u8",
+    torch.int32: "i32",
+    torch.int64: "i64",
+}
+
+
+def _field(name: str, value: Any) -> str:
+    if value is None:
+        return f"void* {name};"
+    if isinstance(value, Pointer):
+        return f"{_TYPES[value.dtype]}* {name};"
+    if isinstance(value, tuple):
+        return _field(f"{name}[{len(value)}]", value[0])
+    return f"alignas(8) {'float' if isinstance(value, float) else 'i64'} {name};"
+
+
+def _constant(name: str, value: Any) -> str:
+    if isinstance(value, torch.dtype):
+        return f"using {name} = {_TYPES[value]};"
+    return f"constexpr int {name} = {int(value)};"
+
+
+def translation_unit(launch: Launch, arch: int) -> str:
+    lines = [
+        f"#define ARCH {arch}",
+        f"#define BLOCK_THREADS {32 * launch.warps}",
+        f"#define CLUSTER_BLOCKS {launch.cluster}",
+        f"#define SHARED_BYTES {launch.shared_bytes}",
+        '#include "device.cuh"',
+        *(_constant(*item) for item in launch.constants.items()),
+        "struct Arguments {",
+        *(_field(*item) for item in launch.arguments.items()),
+        "};",
+        f'#include "{launch.kernel.name}"',
+    ]
+    return "\n".join(lines) + "\n"

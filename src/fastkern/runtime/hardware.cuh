@@ -1,0 +1,164 @@
+// Every instruction that the CUDA C++ kernels need beyond plain C++. They reach global memory and
+// each other only through this file, so the tests can swap it for one that runs on a CPU.
+#pragma once
+#include "types.cuh"
+
+#if CLUSTER_BLOCKS > 1
+#define CLUSTER_SHAPE __cluster_dims__(CLUSTER_BLOCKS)
+#else
+#define CLUSTER_SHAPE
+#endif
+#define KERNEL extern "C" __global__ CLUSTER_SHAPE __launch_bounds__(BLOCK_THREADS, 1)
+#define INLINE __forceinline__
+#define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
+
+INLINE int thread_index() { return threadIdx.x; }
+INLINE int block_index() { return blockIdx.x; }
+INLINE int block_count() { return gridDim.x; }
+
+template <class T>
+INLINE T& shared_memory() {
+  static_assert(sizeof(T) <= SHARED_BYTES, "the plan asks for too little shared memory");
+  extern __shared__ __align__(16) char bytes[];
+  return *reinterpret_cast<T*>(bytes);
+}
+
+template <class T>
+INLINE T load(const T* address) { return *address; }
+
+// Spelled out, because the compiler sometimes takes a wide store apart.
+template <class T>
+INLINE void store(T* address, T value) {
+  const auto* words = reinterpret_cast<const u32*>(&value);
+  if constexpr (sizeof(T) == 16)
+    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(words[0]),
+                 "r"(words[1]), "r"(words[2]), "r"(words[3]));
+  else if constexpr (sizeof(T) == 8)
+    asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(address), "r"(words[0]), "r"(words[1]));
+  else
+    *address = value;
+}
+
+// For output too large to stay in L2: it leaves first, and so spares what is still to be read.
+INLINE void store_streaming(Words<4>* address, Words<4> words) {
+  asm volatile("st.global.cs.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(words[0]),
+               "r"(words[1]), "r"(words[2]), "r"(words[3]));
+}
+
+// L2 is coherent, so this may precede `wait_for_predecessor`.
+INLINE void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// Must precede a kernel's first load or store: it may have started before its turn.
+INLINE void wait_for_predecessor() {
+  if constexpr (ARCH >= 90) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+INLINE void release_successor() {
+  if constexpr (ARCH >= 90) asm volatile("griddepcontrol.launch_dependents;");
+}
+
+INLINE void sync_block() { __syncthreads(); }
+// A barrier for THREADS threads, whole warps, that may reach it from different places. ID > 0.
+template <int ID, int THREADS>
+INLINE void sync_some() {
+  asm volatile("bar.sync %0, %1;" ::"n"(ID), "n"(THREADS) : "memory");
+}
+INLINE void sync_warp() { __syncwarp(); }
+INLINE u32 shuffle_word(u32 word, int lane) { return __shfl_sync(~0u, word, lane); }
+INLINE u32 shuffle_word_xor(u32 word, int mask) { return __shfl_xor_sync(~0u, word, mask); }
+INLINE u32 most_in_warp(u32 word) { return __reduce_max_sync(~0u, word); }
+
+#if CLUSTER_BLOCKS > 1
+// Lets a cluster's blocks write to each other's shared memory, without a barrier's costly fence.
+// Every thread calls `open` and later `wait_for_others`; only then may it send.
+struct Mailbox {
+  u64 barrier;
+
+  INLINE static u32 address(const void* variable) { return __cvta_generic_to_shared(variable); }
+
+  INLINE void open(int expected_floats) {
+    if (thread_index() == 0)
+      asm volatile(
+          "mbarrier.init.shared.b64 [%0], 1; fence.mbarrier_init.release.cluster;"
+          "mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address(this)),
+          "r"(4 * expected_floats) : "memory");
+    asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+  }
+  INLINE void wait_for_others() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+  INLINE void send(int rank, float& place, float value) {
+    asm volatile(
+        "{ .reg .b32 to, box; mapa.shared::cluster.u32 to, %0, %2;"
+        "mapa.shared::cluster.u32 box, %1, %2;"
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [to], %3, [box]; }"
+        ::"r"(address(&place)), "r"(address(this)), "r"(rank), "f"(value) : "memory");
+  }
+  INLINE void receive() {
+    asm volatile(
+        "{ .reg .pred full; again: mbarrier.try_wait.parity.shared.b64 full, [%0], 0;"
+        "@!full bra again; }" ::"r"(address(this)) : "memory");
+  }
+};
+#endif
+
+INLINE int leading_zeros(u32 word) { return __clz(word); }
+INLINE int count_ones(u32 word) { return __popc(word); }
+INLINE u32 bits_of(float value) { return __float_as_uint(value); }
+INLINE float float_from(u32 bits) { return __uint_as_float(bits); }
+
+// Clamps to +-limit, and keeps NaN.
+INLINE float saturate(float value, float limit) {
+  asm("min.NaN.f32 %0, %0, %1; max.NaN.f32 %0, %0, %2;" : "+f"(value) : "f"(limit), "f"(-limit));
+  return value;
+}
+
+// Each nibble of `selector` picks a byte of {high, low}; with bit 3 set, that byte's sign.
+INLINE u32 permute_bytes(u32 low, u32 high, u32 selector) {
+  u32 word;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(word) : "r"(low), "r"(high), "r"(selector));
+  return word;
+}
+
+INLINE float to_float(Half value) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
+  return wide;
+}
+
+// Two numbers rounded to nearest, ties to even, in one word. The finite form saturates.
+#define PACK(name, Type, instruction)                                      \
+  INLINE u32 name(Type, float low, float high) {                           \
+    u32 word;                                                              \
+    asm(instruction " %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));    \
+    return word;                                                           \
+  }
+PACK(pack, Half, "cvt.rn.f16x2.f32")
+PACK(pack, BFloat, "cvt.rn.bf16x2.f32")
+PACK(pack_finite, Half, "cvt.rn.satfinite.f16x2.f32")
+PACK(pack_finite, BFloat, "cvt.rn.satfinite.bf16x2.f32")
+
+INLINE u32 multiply_add_halves(u32 a, u32 b, u32 c) {
+  asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+  return c;
+}
+
+// A warp's 16x8 `sums` += a b, for a of 16x8 or 16x16, in the fragments of the PTX manual. Lane
+// 4g + t holds columns 2t and 2t + 1 of rows g and g + 8 of `sums` and `a`, and b by its transpose.
+#define MULTIPLY_8(Type, type)                                                         \
+  INLINE void multiply(Type, float* sums, u32 upper, u32 lower, u32 b) {               \
+    asm("mma.sync.aligned.m16n8k8.row.col.f32." type "." type ".f32 "                  \
+        "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"                          \
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                   \
+        : "r"(upper), "r"(lower), "r"(b));                                             \
+  }
+MULTIPLY_8(Half, "f16")
+MULTIPLY_8(BFloat, "bf16")
+
+INLINE void multiply(Half, float* sums, Words<4> a, Words<2> b) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}

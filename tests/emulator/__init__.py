@@ -1,0 +1,74 @@
+"""Runs CUDA C++ kernels on CPU tensors: their own source, over a stand-in for the hardware.
+
+Every global access is held against the bytes of the call's own elements.
+"""
+
+import ctypes
+import functools
+import struct
+import subprocess
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from fastkern.runtime import compiler, cuda_source, memory
+from fastkern.runtime.plan import SCRATCH_SLOT, Pointer
+
+LOAD, STORE = 1, 2
+# Few enough that a persistent kernel's loop turns.
+RESIDENT_CLUSTERS = 2
+_HERE = Path(__file__).parent
+_FLAGS = ["-std=c++20", "-O1", "-w", "-shared", "-fPIC", "-fno-strict-aliasing", "-fno-gnu-unique"]
+# A fortified `longjmp` refuses to change stacks.
+_FLAGS += ["-U_FORTIFY_SOURCE", "-ffp-contract=off", "-fvisibility-inlines-hidden"]
+
+
+@functools.cache
+def _build(unit, kernel):
+    text = f'{unit}#define ENTRY {kernel.stem}\n#include "scheduler.cuh"\n'
+    folders = [f"-I{folder}" for folder in (_HERE, cuda_source.HEADERS, kernel.parent)]
+    with tempfile.TemporaryDirectory() as folder:
+        command = ["g++", *_FLAGS, *folders, "-xc++", "-", "-o", f"{folder}/kernel.so"]
+        subprocess.run(command, input=text, text=True, check=True)
+        entry = ctypes.CDLL(f"{folder}/kernel.so").run
+    entry.restype = ctypes.c_char_p
+    return entry
+
+
+def _rights(tensor, right):
+    rights = np.zeros(memory.span(tensor), dtype=np.uint8)
+    strides = [*(step * tensor.itemsize for step in tensor.stride()), 1]
+    np.lib.stride_tricks.as_strided(rights, (*tensor.shape, tensor.itemsize), strides)[...] = right
+    return rights
+
+
+def _word(value, slots):
+    if isinstance(value, Pointer):
+        return struct.pack("q", slots[value.slot].data_ptr() + value.byte_offset)
+    return struct.pack("f4x" if isinstance(value, float) else "q", value)
+
+
+def launch(planned, arch, slots, follows_own_launch):
+    """Runs the launch in both orders of threads, which must agree."""
+    entry = _build(cuda_source.translation_unit(planned, arch), planned.kernel)
+    words = b"".join(_word(value, slots) for value in compiler.parameters(planned))
+    tensors = {slot: t for slot, t in slots.items() if torch.is_tensor(t) and t.numel()}
+    written = [tensors[slot] for slot in (0, SCRATCH_SLOT) if slot in tensors]
+    rights = [
+        (t, _rights(t, LOAD | STORE if slot in (0, SCRATCH_SLOT) else LOAD))
+        for slot, t in tensors.items()
+    ]
+    regions = b"".join(struct.pack("3q", t.data_ptr(), len(r), r.ctypes.data) for t, r in rights)
+    blocks = planned.grid[0]
+    if planned.fewest_blocks:
+        blocks = max(min(blocks, RESIDENT_CLUSTERS * planned.cluster), planned.fewest_blocks)
+    before, results = [t.clone() for t in written], []
+    for backwards in (False, True):
+        for tensor, original in zip(written, before, strict=True):
+            tensor.copy_(original)
+        fault = entry(words, blocks, regions, len(rights), follows_own_launch, backwards)
+        assert fault is None, f"{planned.kernel.name}: {fault.decode()}"
+        results.append(torch.cat([t.flatten().contiguous().view(torch.uint8) for t in written]))
+    assert torch.equal(*results), f"{planned.kernel.name} depends on the order of its threads"
