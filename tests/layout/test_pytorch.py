@@ -74,6 +74,9 @@ def test_gradients_match_eager(device, op):
     torch.testing.assert_close(
         torch.autograd.grad(result, leaves, upstream),
         torch.autograd.grad(EAGER[op](*fresh), leaves, upstream, materialize_grads=True),
+        # Sums of four gradients near 140 are taken in different orders.
+        atol=1e-4,
+        rtol=1e-6,
     )
 
 

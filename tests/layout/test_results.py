@@ -1,4 +1,5 @@
 import itertools
+import math
 import random
 
 import pytest
@@ -64,6 +65,28 @@ def test_common_views(backend, op, kind):
         return new(*shape[:2], shape[2] + 2, *shape[3:])[:, :, 1:-1]
 
     check(backend, op, arguments(op, (2, 16, 2, 4, 8), view))
+
+
+@pytest.mark.parametrize("op", ["add_bias_ncdhw", "time_unshuffle2", "update_cache2_ncdhw"])
+@pytest.mark.parametrize("start", [0, 3])
+def test_long_lines_of_odd_length(backend, op, start):
+    def view(*shape):
+        return maker(backend.device)(start + math.prod(shape))[start:].view(shape)
+
+    channels = 131 if backend.device == "cuda" else 2
+    for frames in (1, 3):
+        inputs = arguments(op, (1, channels, frames, 161, 53), view)
+        check(backend, op, inputs)
+        check(backend, op, inputs, out=view(*DEFINITIONS[op].check(*inputs).shape))
+
+
+@pytest.mark.gpu
+@every_op
+@pytest.mark.parametrize("size", [(1, 12, 5, 483, 53), (1, 96, 3, 96, 80), (2, 320, 3, 128, 136)])
+def test_the_tiles_of_large_tensors(op, size):
+    inputs = arguments(op, size, maker("cuda"))
+    found, wanted = call(op, *inputs), expected(op, inputs).contiguous()
+    assert torch.equal(found.view(torch.uint8), wanted.view(torch.uint8))
 
 
 @every_op

@@ -1,54 +1,77 @@
 """Plans the two ops that trade channels for space. Their index maps divide, so they are no moves.
 
-Both walk the coarse grid. Besides the two tensors' offsets, each axis advances two counters
-that the kernel decodes: the folded channel and the fine frame.
+A tile's columns run over the coarse picture, and its rows over all else. Besides the two tensors'
+offsets, each axis advances two counters that the kernel decodes: the folded channel and the fine
+frame. Decoding is costly, and a row does it once for all its columns.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
+from fastkern.layout import tiles
 from fastkern.layout.reference import fp32_reciprocal
 from fastkern.runtime import indexing
 from fastkern.runtime.indexing import Axis
 from fastkern.runtime.plan import Gpu, Launch, Operand, Plan, Wide
 
-_WARPS = 8
+
+class _Piece(NamedTuple):
+    """One launch's share of the space, by where it starts."""
+
+    out_start: int
+    x_start: int
+    channel: int
+    frame: int
+    grid: tuple[int, int, int]
+    geometry: tuple[Any, ...]
 
 
 def _axis(size: int, out: int, x: int, channel: int = 0, frame: int = 0) -> Axis:
     return Axis(size, (out, x, channel, frame))
 
 
-def _vector(width: int, coarse: Operand, fine: Operand, factor: int) -> int:
-    """How many coarse elements a thread takes along the width, beside `factor` times as many."""
-    if coarse.strides[4] != 1 or fine.strides[4] != 1 or factor > 2:
-        return 1
+def _runs(coarse: Operand, fine: Operand, factor: int) -> tuple[int, int]:
+    """How many coarse elements a thread takes along the width, and how many fine ones for each."""
     fine_run = math.gcd(fine.alignment(), *fine.strides[:4])
-    return math.gcd(width, coarse.alignment(), *coarse.strides[:4], max(fine_run // factor, 1))
+    if fine.strides[4] != 1 or factor > 2 or fine_run < factor:
+        return 1, 1
+    if coarse.strides[4] != 1:
+        return 1, factor
+    divisors = coarse.shape[4], coarse.alignment(), *coarse.strides[:4], fine_run // factor
+    return math.gcd(*divisors), factor
+
+
+def _tile(gpu: Gpu, out: Operand, x: Operand, vector: int) -> tiles.Tile:
+    read, written = math.prod(x.shape), math.prod(out.shape)
+    return tiles.choose_for_folding(gpu, read, written, x.dtype.itemsize, vector)
+
+
+def _shape(tile: tiles.Tile, columns: list[Axis], run: int, rows: int) -> tuple[int, int]:
+    """Rows and columns of a tile that is `rows` high, or higher where the picture is small."""
+    vectors = tile.elements // run
+    width = min(tiles.power_of_two_above(math.prod(axis.size for axis in columns)), vectors // rows)
+    return vectors // width, width
 
 
 def _pieces(
-    out: Operand, x: Operand, axes: list[Axis], first_frame: int, runs: tuple[int, int]
-) -> Iterator[tuple[tuple[int, int, int], dict[str, Any]]]:
-    """The grid and the common arguments of each launch. `first_frame` may be negative."""
-    for (out_start, x_start, channel, frame), piece in indexing.split(axes, 1):
-        piece = indexing.merge(piece) or piece[:1]
-        vectors = math.prod(axis.size for axis in piece)
-        yield (
-            (-(-vectors // (32 * _WARPS)), 1, 1),
-            {
-                "out_ptr": out.pointer(out_start, runs[0]),
-                "x_ptr": x.pointer(x_start, runs[1]),
-                "vectors": vectors,
-                "walk": indexing.walk(piece),
-                "first_channel": channel,
-                # Only its sign matters, within a piece's reach.
-                "first_frame": min(frame + first_frame, 0),
-            },
-        )
+    rows: list[Axis], columns: list[Axis], shape: tuple[int, int], runs: tuple[int, int]
+) -> Iterator[_Piece]:
+    for starts, axes in indexing.split(rows + columns, 1):
+        axes = [
+            Axis(size, (out // runs[0], x // runs[1], *counters))
+            for size, (out, x, *counters) in axes
+        ]
+        sides = [
+            indexing.merge(side) or side[:1] for side in (axes[: len(rows)], axes[len(rows) :])
+        ]
+        counts = [math.prod(axis.size for axis in side) for side in sides]
+        down, across = (-(-count // extent) for count, extent in zip(counts, shape, strict=True))
+        geometry = indexing.divider(across), *zip(counts, map(indexing.walk, sides), strict=True)
+        out_start, x_start, channel, frame = starts
+        yield _Piece(out_start, x_start, channel, frame, (down * across, 1, 1), geometry)
 
 
 def channel_to_space3d(
@@ -63,31 +86,45 @@ def channel_to_space3d(
 ) -> Plan:
     from fastkern.layout import kernels
 
-    batch, _, frames, height, width = x.shape
     out_b, out_c, out_t, out_h, out_w = out.strides
     x_b, x_c, x_t, x_h, x_w = x.strides
-    vector = _vector(width, x, out, fs)
     # With a factor of two, a thread interleaves both phases and stores them together.
-    phases = 2 if fs == 2 and vector > 1 else 1
-    axes = [
-        _axis(batch, out_b, x_b),
+    vector, phases = _runs(x, out, fs)
+    rows = [
+        _axis(out.shape[0], out_b, x_b),
         _axis(out_channels, out_c, 0, channel=ft * fs * fs),
-        _axis(frames, ft * out_t, x_t, frame=ft),
-        _axis(ft, out_t, 0, channel=fs * fs, frame=1),
-        _axis(height, fs * out_h, x_h),
+        _axis(out.shape[2], out_t, 0, frame=1),
         _axis(fs, out_h, 0, channel=fs),
-        _axis(width // vector, vector * fs * out_w, vector * x_w),
+    ]
+    columns = [
+        _axis(x.shape[3], fs * out_h, x_h),
+        _axis(x.shape[4] // vector, vector * fs * out_w, vector * x_w),
         _axis(fs // phases, out_w, 0, channel=1),
     ]
-    dropped = ft - 1 if first_chunk else 0
-    extra = {"repeats": indexing.divider(repeats), "channel_stride": Wide(x_c // vector)}
-    constants = {"VECTOR": vector, "PHASES": phases, "BLOCK": 32 * _WARPS, "ARCH": gpu.arch}
+    tile = _tile(gpu, out, x, vector)
+    shape = _shape(tile, columns, vector * phases, tile.rows)
+    constants = {"SHAPE": shape, "VECTOR": vector, "PHASES": phases, "PACE": tile.pace}
     launches = []
-    for grid, arguments in _pieces(out, x, axes, -dropped, (vector * phases, vector)):
-        pointer = arguments["out_ptr"]
-        earlier = pointer.byte_offset - dropped * out_t * out.dtype.itemsize
-        arguments |= extra | {"out_ptr": pointer._replace(byte_offset=earlier)}
-        launches.append(Launch(kernels.unfold_kernel, grid, _WARPS, arguments, constants))
+    for piece in _pieces(rows, columns, shape, (vector * phases, vector)):
+        coarse_frame, fine_frame = divmod(piece.frame + (ft - 1 if first_chunk else 0), ft)
+        arguments = {
+            "out_ptr": out.pointer(piece.out_start, vector * phases),
+            "x_ptr": x.pointer(piece.x_start + coarse_frame * x_t, vector),
+            "geometry": piece.geometry,
+            "first_channel": piece.channel,
+            "first_frame": fine_frame,
+            "factors": (indexing.divider(ft), fs * fs, indexing.divider(repeats)),
+            "x_strides": (Wide(x_c // vector), Wide(x_t // vector)),
+        }
+        launches.append(
+            Launch(
+                kernels.unfold_kernel,
+                piece.grid,
+                tile.warps,
+                arguments,
+                constants | {"ARCH": gpu.arch},
+            )
+        )
     return Plan(launches)
 
 
@@ -98,30 +135,37 @@ def avg_pool3d_channels(
 
     batch, _, frames, height, width = out.shape
     out_b, out_c, out_t, out_h, out_w = out.strides
-    x_b, x_c, x_t, x_h, x_w = x.strides
+    x_b, _, x_t, x_h, x_w = x.strides
     # With a factor of two, neighbours in a group are neighbours in memory, and load together.
-    vector = _vector(width, out, x, fs) if group_size % fs == 0 else 1
-    phases = 2 if fs == 2 and vector > 1 else 1
-    axes = [
+    vector, phases = _runs(out, x, fs) if group_size % fs == 0 else (1, 1)
+    run = vector * phases
+    rows = [
         _axis(batch, out_b, x_b),
         _axis(frames, out_t, ft * x_t, frame=ft),
         _axis(out_channels, out_c, 0, channel=group_size),
+    ]
+    columns = [
         _axis(height, out_h, fs * x_h),
         _axis(width // vector, vector * out_w, vector * fs * x_w),
     ]
     padding = frames * ft - x.shape[2]
-    run = vector * phases
-    extra = {
-        "factors": (indexing.divider(fs), indexing.divider(ft)),
-        "x_strides": tuple(Wide(stride // run) for stride in (x_c, x_t, x_h, x_w)),
-        "padding": padding,
-        "weight": fp32_reciprocal(group_size),
-    }
-    constants = {"GROUP": group_size, "VECTOR": vector, "PHASES": phases}
-    constants |= {"BLOCK": 32 * _WARPS, "ARCH": gpu.arch}
-    return Plan(
-        [
-            Launch(kernels.pool_kernel, grid, _WARPS, arguments | extra, constants)
-            for grid, arguments in _pieces(out, x, axes, -padding, (vector, run))
-        ]
-    )
+    tile = _tile(gpu, out, x, vector)
+    shape = _shape(tile, columns, run, rows=1)
+    constants = {"SHAPE": shape, "GROUP": group_size, "VECTOR": vector, "PHASES": phases}
+    constants |= {"PACE": tile.pace, "ARCH": gpu.arch}
+    launches = []
+    for piece in _pieces(rows, columns, shape, (vector, run)):
+        arguments = {
+            "out_ptr": out.pointer(piece.out_start, vector),
+            "x_ptr": x.pointer(piece.x_start, run),
+            "geometry": piece.geometry,
+            "first_channel": piece.channel,
+            # Only its sign matters, within a piece's reach.
+            "first_frame": min(piece.frame - padding, 0),
+            "factors": (indexing.divider(fs), indexing.divider(ft)),
+            "x_strides": tuple(Wide(stride // run) for stride in x.strides[1:]),
+            "padding": padding,
+            "weight": fp32_reciprocal(group_size),
+        }
+        launches.append(Launch(kernels.pool_kernel, piece.grid, tile.warps, arguments, constants))
+    return Plan(launches)

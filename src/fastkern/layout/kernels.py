@@ -17,29 +17,48 @@ CHANNEL, FRAME = tl.constexpr(2), tl.constexpr(3)
 
 
 @triton.jit
+def _begin(PACE: tl.constexpr, ARCH: tl.constexpr) -> None:
+    """`PACE` is whether to release the next kernel at once, and hints for loads and stores."""
+    wait_for_predecessor(ARCH)
+    if PACE[0]:
+        release_successor(ARCH)
+
+
+@triton.jit
+def _round_down(offsets: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
+    return (offsets.to(tl.uint32) // RUN * RUN).to(tl.int32)
+
+
+@triton.jit
 def _side_offsets(
     index: tl.tensor,
     walk: tl.tuple,
     OPERAND: tl.constexpr,
-    RUN: tl.constexpr,
-    CROSS_RUN: tl.constexpr,
+    ACCESS: tl.constexpr,
+    SIDE: tl.constexpr,
 ) -> tl.tensor:
-    """Offsets in aligned runs of `RUN`, or that start runs of `CROSS_RUN` on the other side."""
-    if RUN > 1:
+    """Offsets along one side, computed so that Triton sees what `views.Access` knows."""
+    RUN: tl.constexpr = ACCESS[0] * ACCESS[1]
+    if ACCESS[3] != SIDE:
+        offsets = _round_down(locate(index, walk, OPERAND), RUN)
+    elif ACCESS[4]:
+        offsets = index
+    elif RUN > 1:
         # Triton cannot see through `locate`, and hints hold only on an operation made right here.
-        start = locate(index // RUN * RUN, walk, OPERAND)
-        offsets = tl.max_contiguous(tl.multiple_of(start + index % RUN, RUN), RUN)
+        start = locate(_round_down(index, RUN), walk, OPERAND)
+        offsets = tl.max_contiguous(tl.multiple_of(start + (index & RUN - 1), RUN), RUN)
     else:
-        offsets = locate(index, walk, OPERAND) // CROSS_RUN * CROSS_RUN
+        # Without an alignment the hint widens no access. It only lays the lanes along this side.
+        offsets = tl.max_contiguous(locate(index, walk, OPERAND) + (index >> 31), 2)
     return offsets
 
 
 @triton.jit
 def _tile_offsets(
-    row: tl.tensor, column: tl.tensor, geometry: tl.tuple, OPERAND: tl.constexpr, RUNS: tl.constexpr
+    row: tl.tensor, column: tl.tensor, geometry: tl.tuple, OPERAND: tl.constexpr, FORM: tl.constexpr
 ) -> tl.tensor:
-    down = _side_offsets(row, geometry[1][1], OPERAND, RUNS[0], RUNS[1])
-    across = _side_offsets(column, geometry[2][1], OPERAND, RUNS[1], RUNS[0])
+    down = _side_offsets(row, geometry[1][1], OPERAND, FORM[2][OPERAND], 0)
+    across = _side_offsets(column, geometry[2][1], OPERAND, FORM[2][OPERAND], 1)
     return down[:, None] + across[None, :]
 
 
@@ -52,27 +71,26 @@ def _move_tile(
     factor: tl.float32,
     geometry: tl.tuple,
     FORM: tl.constexpr,
+    PACE: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    """`geometry` is (tiles across, rows, columns, copies), and `FORM` is (tile, grains, runs).
+    """`geometry` is (tiles across, rows, columns, copies), and `FORM` is (tile, grains, accesses).
 
-    A side is its length in grains and its walk. An operand's runs are its widest access along the
-    rows, the same along the columns, and whether it varies along the columns.
+    A side is its length in grains and its walk.
     """
     tile_row, tile_column = divide(tile, geometry[0])
     row = tile_row * FORM[0][0] + tl.arange(0, FORM[0][0])
     column = tile_column * FORM[0][1] + tl.arange(0, FORM[0][1])
     row_inside = (row < geometry[1][0] * FORM[1][0])[:, None]
     inside = row_inside & (column < geometry[2][0] * FORM[1][1])[None, :]
-    source_ptr += _tile_offsets(row, column, geometry, SOURCE, FORM[2][SOURCE])
-    out_ptr += _tile_offsets(row, column, geometry, OUT, FORM[2][OUT])
+    source_ptr += _tile_offsets(row, column, geometry, SOURCE, FORM)
+    out_ptr += _tile_offsets(row, column, geometry, OUT, FORM)
 
-    wait_for_predecessor(ARCH)
-    release_successor(ARCH)
-    value = tl.load(source_ptr, inside)
+    _begin(PACE, ARCH)
+    value = tl.load(source_ptr, inside, eviction_policy=PACE[1])
     if addend_ptr is not None:
         if FORM[2][ADDEND][2]:
-            addend_ptr += _tile_offsets(row, column, geometry, ADDEND, FORM[2][ADDEND])
+            addend_ptr += _tile_offsets(row, column, geometry, ADDEND, FORM)
             addend = tl.load(addend_ptr, inside)
         else:
             addend = tl.load(addend_ptr + locate(row, geometry[1][1], ADDEND)[:, None], row_inside)
@@ -97,12 +115,13 @@ def move_kernel(
     second_geometry: tl.tuple,
     FORM: tl.constexpr,
     SECOND_FORM: tl.constexpr,
+    PACE: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
     """Programs past `tiles` serve the second move, if there is one."""
     tile = tl.program_id(0)
     if second_out_ptr is None or tile < tiles:
-        _move_tile(tile, out_ptr, source_ptr, addend_ptr, factor, geometry, FORM, ARCH)
+        _move_tile(tile, out_ptr, source_ptr, addend_ptr, factor, geometry, FORM, PACE, ARCH)
     else:
         _move_tile(
             tile - tiles,
@@ -112,88 +131,153 @@ def move_kernel(
             None,
             second_geometry,
             SECOND_FORM,
+            PACE,
             ARCH,
         )
 
 
 @triton.jit
-def _runs(start: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
-    """Offsets of a run from each start. The starts are multiples of `RUN`; this shows Triton so."""
-    return (start // RUN * RUN)[:, None] + tl.arange(0, RUN)[None, :]
+def _move_run(
+    out_ptr: tl.tensor, source_ptr: tl.tensor, bias: tl.tensor, mask: tl.tensor, PACE: tl.constexpr
+) -> None:
+    value = tl.reshape(tl.load(source_ptr, mask, eviction_policy=PACE[1]), out_ptr.shape)
+    if bias is not None:
+        value = value.to(tl.float32) + bias.to(tl.float32)
+    tl.store(out_ptr, value, mask)
+
+
+@triton.jit
+def line_kernel(
+    out_ptr: tl.tensor,
+    source_ptr: tl.tensor,
+    addend_ptr: tl.tensor,
+    blocks_per_line: tl.tuple,
+    walk: tl.tuple,
+    length: tl.int32,
+    lead: tl.int32,
+    BLOCK: tl.constexpr,
+    RUN: tl.constexpr,
+    IN_STEP: tl.constexpr,
+    PACE: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    """A move of long, dense lines that start anywhere. Blocks start at aligned output addresses.
+
+    Both pointers lie `lead` elements early, which aligns `out_ptr`. With `IN_STEP`, the source is
+    aligned wherever the output is.
+    """
+    line, block = divide(tl.program_id(0), blocks_per_line)
+    line_start = lead + locate(line, walk, OUT)
+    start = _round_down(line_start, RUN) + block * BLOCK
+    first_column = start - line_start
+    lanes = tl.arange(0, BLOCK)
+    out_ptr += start + lanes
+    source_ptr += (start if IN_STEP else lead + locate(line, walk, SOURCE) + first_column) + lanes
+
+    _begin(PACE, ARCH)
+    bias = None if addend_ptr is None else tl.load(addend_ptr + locate(line, walk, ADDEND))
+    if first_column >= 0 and first_column + BLOCK <= length:
+        if IN_STEP:
+            _move_run(out_ptr, source_ptr, bias, None, PACE)
+        else:
+            # In a shape of its own, the load is not laid out like the wide store.
+            _move_run(out_ptr, source_ptr[None, :], bias, None, PACE)
+    else:
+        column = first_column + lanes
+        _move_run(out_ptr, source_ptr, bias, (column >= 0) & (column < length), PACE)
+
+
+@triton.jit
+def _runs(starts: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
+    """The offsets of a tile of runs, from starts that count runs."""
+    return (starts * RUN)[:, None] + tl.arange(0, RUN)[None, :]
+
+
+@triton.jit
+def _fold_tile(geometry: tl.tuple, SHAPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The block's rows and columns, and which pairs exist. A side is its length and its walk."""
+    tile_row, tile_column = divide(tl.program_id(0), geometry[0])
+    # Flat, because Triton would lay its lanes down the rows of a two-dimensional tile.
+    index = tl.arange(0, SHAPE[0] * SHAPE[1])
+    row = tile_row * SHAPE[0] + index // SHAPE[1]
+    column = tile_column * SHAPE[1] + index % SHAPE[1]
+    return row, column, (row < geometry[1][0]) & (column < geometry[2][0])
 
 
 @triton.jit
 def unfold_kernel(
     out_ptr: tl.tensor,
     x_ptr: tl.tensor,
-    vectors: tl.int32,
-    walk: tl.tuple,
+    geometry: tl.tuple,
     first_channel: tl.int32,
     first_frame: tl.int32,
-    repeats: tl.tuple,
-    channel_stride: tl.int64,
+    factors: tl.tuple,
+    x_strides: tl.tuple,
+    SHAPE: tl.constexpr,
     VECTOR: tl.constexpr,
     PHASES: tl.constexpr,
-    BLOCK: tl.constexpr,
+    PACE: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    """`channel_to_space3d`. `channel_stride` counts vectors."""
-    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    inside = ((index < vectors) & (first_frame + locate(index, walk, FRAME) >= 0))[:, None]
-    folded = first_channel + locate(index, walk, CHANNEL)
-    x_ptr += _runs(locate(index, walk, SOURCE), VECTOR)
-    out_ptr += _runs(locate(index, walk, OUT), VECTOR * PHASES)
+    """`channel_to_space3d`. Strides count runs: `VECTOR` in `x`, `VECTOR * PHASES` in `out`."""
+    row, column, inside = _fold_tile(geometry, SHAPE)
+    down, across = geometry[1][1], geometry[2][1]
+    frame, later = divide(first_frame + locate(row, down, FRAME), factors[0])
+    folded = first_channel + locate(row, down, CHANNEL) + later * factors[1]
+    if PHASES == 1:
+        folded += locate(column, across, CHANNEL)
+    x_ptr += _runs(locate(column, across, SOURCE), VECTOR)
+    picture = locate(row, down, SOURCE) + frame * x_strides[1]
+    out_ptr += _runs(locate(row, down, OUT) + locate(column, across, OUT), VECTOR * PHASES)
 
-    wait_for_predecessor(ARCH)
-    release_successor(ARCH)
-    channel, _ = divide(folded, repeats)
-    value = tl.load(x_ptr + (channel * channel_stride * VECTOR)[:, None], inside)
+    _begin(PACE, ARCH)
+    start = (picture + divide(folded, factors[2])[0] * x_strides[0]) * VECTOR
+    value = tl.load(x_ptr + start[:, None], inside[:, None], eviction_policy=PACE[1])
     if PHASES == 2:
-        channel, _ = divide(folded + 1, repeats)
-        odd = tl.load(x_ptr + (channel * channel_stride * VECTOR)[:, None], inside)
-        value = tl.reshape(tl.join(value, odd), (BLOCK, 2 * VECTOR))
-    tl.store(out_ptr, value, inside)
+        start = (picture + divide(folded + 1, factors[2])[0] * x_strides[0]) * VECTOR
+        odd = tl.load(x_ptr + start[:, None], inside[:, None], eviction_policy=PACE[1])
+        value = tl.reshape(tl.join(value, odd), (SHAPE[0] * SHAPE[1], 2 * VECTOR))
+    tl.store(out_ptr, value, inside[:, None], cache_modifier=PACE[2])
 
 
 @triton.jit
 def pool_kernel(
     out_ptr: tl.tensor,
     x_ptr: tl.tensor,
-    vectors: tl.int32,
-    walk: tl.tuple,
+    geometry: tl.tuple,
     first_channel: tl.int32,
     first_frame: tl.int32,
     factors: tl.tuple,
     x_strides: tl.tuple,
     padding: tl.int32,
     weight: tl.float32,
+    SHAPE: tl.constexpr,
     GROUP: tl.constexpr,
     VECTOR: tl.constexpr,
     PHASES: tl.constexpr,
-    BLOCK: tl.constexpr,
+    PACE: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    """`avg_pool3d_channels`. `x_strides` count runs of `VECTOR * PHASES`."""
-    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    inside = index < vectors
-    frame = first_frame + locate(index, walk, FRAME)
-    folded = first_channel + locate(index, walk, CHANNEL)
-    x_ptr += _runs(locate(index, walk, SOURCE), VECTOR * PHASES)
-    out_ptr += _runs(locate(index, walk, OUT), VECTOR)
+    """`avg_pool3d_channels`. Strides count runs: `VECTOR * PHASES` in `x`, `VECTOR` in `out`."""
+    row, column, inside = _fold_tile(geometry, SHAPE)
+    down, across = geometry[1][1], geometry[2][1]
+    frame = first_frame + locate(row, down, FRAME)
+    folded = first_channel + locate(row, down, CHANNEL)
+    x_ptr += _runs(locate(row, down, SOURCE) + locate(column, across, SOURCE), VECTOR * PHASES)
+    out_ptr += _runs(locate(row, down, OUT) + locate(column, across, OUT), VECTOR)
 
-    wait_for_predecessor(ARCH)
-    release_successor(ARCH)
+    _begin(PACE, ARCH)
     for member in tl.static_range(0, GROUP, PHASES):
         rest, right = divide(folded + member, factors[0])
-        rest, down = divide(rest, factors[0])
+        rest, below = divide(rest, factors[0])
         channel, later = divide(rest, factors[1])
-        offset = channel * x_strides[0] + (later - padding) * x_strides[1]
-        offset += down * x_strides[2] + right * x_strides[3]
+        start = channel * x_strides[0] + (later - padding) * x_strides[1]
+        start = (start + below * x_strides[2] + right * x_strides[3]) * (VECTOR * PHASES)
         is_real = (inside & (frame + later >= 0))[:, None]
-        value = tl.load(x_ptr + (offset * (VECTOR * PHASES))[:, None], is_real, other=0.0)
+        value = tl.load(x_ptr + start[:, None], is_real, other=0.0, eviction_policy=PACE[1])
         value = value.to(tl.float32)
         if PHASES == 2:
-            value, odd = tl.split(tl.reshape(value, (BLOCK, VECTOR, 2)))
+            value, odd = tl.split(tl.reshape(value, (SHAPE[0] * SHAPE[1], VECTOR, 2)))
         if member == 0:
             total = value
         else:

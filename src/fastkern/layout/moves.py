@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from fastkern.layout.reference import fp32_reciprocal
-from fastkern.layout.tiling import Move, View, plan_moves
+from fastkern.layout.tiling import plan_moves
+from fastkern.layout.views import Move, View
 from fastkern.runtime.plan import Gpu, Operand, Plan
 
 _TO_CHANNELS_FIRST = (0, 4, 1, 2, 3)
