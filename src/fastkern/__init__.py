@@ -1,5 +1,5 @@
 """Fast inference kernels for PyTorch. Importing it registers `torch.ops.fastkern`."""
 
-from fastkern import activation, layout
+from fastkern import activation, codec, layout
 
-__all__ = ["activation", "layout"]
+__all__ = ["activation", "codec", "layout"]

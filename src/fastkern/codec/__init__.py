@@ -1,0 +1,27 @@
+"""Weights at 2, 3 or 4 bits by residual vector quantisation, and the Hadamard transform."""
+
+from fastkern.codec.codebooks import default_codebooks
+from fastkern.codec.encoder import PackedWeight, encode
+from fastkern.codec.format import BITS_PER_STAGE, CB_BITS, D_SUB
+from fastkern.codec.layer import QuantizedLinear
+from fastkern.codec.model import Report, quantize_model
+from fastkern.codec.ops import decode, fwht
+from fastkern.codec.storage import load, save
+from fastkern.codec.training import train_codebooks
+
+__all__ = [
+    "BITS_PER_STAGE",
+    "CB_BITS",
+    "D_SUB",
+    "PackedWeight",
+    "QuantizedLinear",
+    "Report",
+    "decode",
+    "default_codebooks",
+    "encode",
+    "fwht",
+    "load",
+    "quantize_model",
+    "save",
+    "train_codebooks",
+]

@@ -1,0 +1,51 @@
+"""Finds the indices whose entries sum closest to each vector."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from fastkern.codec.format import D_SUB, ENTRIES
+
+DEFAULT_BEAM = 32
+# Candidates scored at once: 256 MB on a GPU, and what a CPU's cache holds.
+_CANDIDATES = {"cpu": 2**19}
+_ACCELERATOR_CANDIDATES = 2**26
+
+
+def _with_norms(vectors: Tensor, norm_first: bool) -> Tensor:
+    norms = vectors.square().sum(-1, keepdim=True)
+    ones = torch.ones_like(norms)
+    return torch.cat([vectors, norms, ones] if norm_first else [-2 * vectors, ones, norms], -1)
+
+
+def _search(vectors: Tensor, codebooks: Tensor, targets: Tensor, beam: int) -> Tensor:
+    residuals = vectors[:, None]
+    steps = []
+    for stage, (entries, target) in enumerate(zip(codebooks, targets, strict=True), start=1):
+        distances = _with_norms(residuals, norm_first=True) @ target
+        # Each entry continues only its best path. Choosing among 256 is far quicker than among
+        # all pairs, and what it drops are mostly near-copies of paths that stay.
+        keep = 1 if stage == len(codebooks) else beam
+        codes = distances.amin(1).topk(keep, largest=False, sorted=False).indices
+        parents = distances.gather(2, codes[:, None].expand(-1, residuals.shape[1], -1)).argmin(1)
+        residuals = residuals.gather(1, parents[..., None].expand(-1, -1, D_SUB)) - entries[codes]
+        steps.append((codes, parents))
+    path = torch.zeros_like(steps[-1][0])
+    found = []
+    for codes, parents in reversed(steps):
+        found.append(codes.gather(1, path))
+        path = parents.gather(1, path)
+    return torch.cat(found[::-1], 1).T.to(torch.uint8)
+
+
+def beam_search(vectors: Tensor, codebooks: Tensor, beam: int) -> Tensor:
+    """Indices `(stages, count)` for fp32 vectors `(count, 8)`. A beam of 1 is greedy."""
+    codebooks = codebooks.float()
+    # One product of [r, |r|², 1] with [-2c, 1, |c|²] gives the squared distance.
+    targets = _with_norms(codebooks, norm_first=False).mT.contiguous()
+    budget = _CANDIDATES.get(vectors.device.type, _ACCELERATOR_CANDIDATES)
+    # A narrow beam has few candidates, but as many other temporaries.
+    pieces = vectors.split(budget // (max(beam, 8) * ENTRIES))
+    with torch.autocast(vectors.device.type, enabled=False):
+        return torch.cat([_search(piece, codebooks, targets, beam) for piece in pieces], 1)
