@@ -13,12 +13,12 @@ from typing import TypeVar
 
 import torch
 
-from benchmarks import activation, layout
+from benchmarks import activation, codec, layout
 from benchmarks.harness import backend, contest, gate, machine, plot, report
 from benchmarks.harness.case import DTYPES, OURS, Case
 from benchmarks.harness.progress import with_progress
 
-FAMILIES = {"activation": activation, "layout": layout}
+FAMILIES = {"activation": activation, "layout": layout, "codec": codec}
 _Item = TypeVar("_Item")
 
 

@@ -6,13 +6,15 @@ A case is named by its op, the size B x C x T x H x W of its input video, and an
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from benchmarks import layout_peers
-from benchmarks.harness import suite
+from benchmarks.harness import peers, suite
 from benchmarks.harness.case import DTYPES, FLOOR, Binder, Calls, Case, Inputs, find_op
 from benchmarks.harness.errors import Errors, Truth
 
@@ -125,9 +127,7 @@ class Layout(Case):
         return Calls(lambda: add(first, second), lambda: add(first, second, out=out))
 
     def _negation(self, inputs: Inputs) -> Calls:
-        x, neg = inputs[0], torch.neg
-        first, out = (x.new_empty(self.bytes_moved // (2 * x.itemsize)).normal_() for _ in range(2))
-        return Calls(lambda: neg(first), lambda: neg(first, out=out))
+        return peers.negation(self.bytes_moved, inputs[0])
 
 
 def compare_cases(
@@ -158,6 +158,13 @@ class _Recorded(_Family):
 
 class Gpu(_Recorded, suite.GpuTracks):
     params = (GPU_CASES, ("bf16",))
+
+    @suite.in_unit("ratio")
+    def track_wall_ratio_with_out(self, cache: suite.Cache, name: str, dtype: str) -> Any:
+        """Wall time over that of the floor, both writing to a given `out`."""
+        if name.startswith(layout_peers.IN_PLACE):
+            return math.nan  # asv shows this as n/a, and None as a failure.
+        return super().track_wall_ratio_with_out()
 
 
 class GpuLoop(_Family, suite.GpuLoop):

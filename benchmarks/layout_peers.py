@@ -79,10 +79,7 @@ def bind(function: Any, op: str, inputs: Inputs, takes_out: bool) -> Calls:
     own = private(op, inputs)
     if not takes_out or op == IN_PLACE:
         return Calls(lambda: function(*own))
-    # Filled with NaN, so that an element that is never written shows.
-    out = function(*own).fill_(torch.nan)
-    with_out = (*own, out)
-    return Calls(lambda: function(*own), lambda: function(*with_out))
+    return peers.with_out(function, *own)
 
 
 def _compile(op: str, inputs: Inputs) -> Calls:

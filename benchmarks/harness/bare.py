@@ -19,7 +19,9 @@ def bind(case: Case, inputs: Inputs) -> Calls:
     from fastkern.runtime.op import Op
 
     definitions = vars(importlib.import_module(f"fastkern.{case.family}.ops")).values()
-    op = next(each for each in definitions if isinstance(each, Op) and each.name == case.op)
+    op = next((each for each in definitions if isinstance(each, Op) and each.name == case.op), None)
+    if op is None:
+        raise Unsupported
     shape, dtype, device = op.check(*inputs)
     out = torch.empty(shape, dtype=dtype, device=device)
     with (

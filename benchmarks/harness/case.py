@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 
 from benchmarks.harness.errors import Errors, Truth
-from benchmarks.harness.timers import Call
+from benchmarks.harness.timers import Call, copies_to_stay_cold
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 OURS, EAGER, COMPILED, FLOOR = "fastkern", "eager", "torch.compile", "floor"
@@ -25,6 +25,11 @@ class Calls(NamedTuple):
 
     allocating: Call
     with_out: Call | None = None
+    waits: bool = False
+    """Whether it waits for the GPU, so that no CUDA graph can hold it."""
+
+    def each(self) -> list[Call]:
+        return [self.allocating, self.with_out] if self.with_out else [self.allocating]
 
 
 Binder = Callable[[Inputs], Calls]
@@ -46,6 +51,8 @@ def find_op(family: str, name: str) -> Any:
 class Case(ABC):
     family: ClassVar[str]
     op: str
+    is_cold = False
+    """Whether users meet the inputs outside L2, as they do weights."""
 
     @property
     @abstractmethod
@@ -61,6 +68,23 @@ class Case(ABC):
     def flops(self) -> int | None:
         """For cases that arithmetic bounds."""
         return None
+
+    @property
+    def rates(self) -> dict[str, float]:
+        """Each throughput to show, with one call's amount in its unit."""
+        return {"TFLOP/s": self.flops / 1e12} if self.flops else {"GB/s": self.bytes_moved / 1e9}
+
+    def cold_copies(self, inputs: Inputs, device: torch.device) -> list[Inputs]:
+        size = sum(value.nbytes for value in inputs if torch.is_tensor(value))
+        return [self.inputs(device) for _ in range(copies_to_stay_cold(size))]
+
+    def comparable(self, result: Any) -> Any:
+        """A call's result as the tensor that `truth` describes."""
+        return result
+
+    def metrics(self, result: Any, errors: Errors) -> dict[str, float]:
+        """Figures of a result besides its errors, by name. Lower is better."""
+        return {}
 
     @abstractmethod
     def inputs(self, device: torch.device) -> Inputs:

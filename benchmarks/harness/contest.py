@@ -46,6 +46,7 @@ class Row:
     status: str = OK
     note: str = ""
     errors: Errors | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
     peak_bytes: int | None = None
     timings: dict[str, Timing] = field(default_factory=dict)
 
@@ -74,11 +75,13 @@ class Outcome(NamedTuple):
 
 
 def _verify(row: Row, calls: Calls, case: Case, inputs: Inputs, truth: Truth) -> None:
-    for call in filter(None, calls):
-        result = call()
+    for call in calls.each():
+        raw = call()
+        result = case.comparable(raw)
         if row.name != OURS and result.numel() == truth.values.numel():
             result = result.reshape(truth.values.shape)
         row.errors = errors.measure(result, truth)
+        row.metrics = case.metrics(raw, row.errors)
         if row.name == OURS:
             is_right = case.accepts(row.errors, inputs, truth)
         else:
@@ -124,16 +127,15 @@ def run(case: Case, settings: Settings) -> Outcome:
     if settings.verify_only:
         return Outcome(case, rows)
 
-    copies = []
-    if settings.cold:
-        count = timers.copies_to_stay_cold(sum(t.nbytes for t in inputs if torch.is_tensor(t)))
-        copies = [case.inputs(device) for _ in range(count)]
+    is_cold = device.type == "cuda" and (settings.cold or case.is_cold)
+    copies = case.cold_copies(inputs, device) if is_cold else []
     gpu_clocks, wall_clocks = {}, {}
     for name, calls in entered.items():
         if calls is None:
             continue
         if device.type == "cuda":
-            gpu_clocks[name, GPU] = _gpu_clock(binders[name], calls, copies)
+            if not calls.waits:
+                gpu_clocks[name, GPU] = _gpu_clock(binders[name], calls, copies)
             rows[name].peak_bytes = memory.peak_bytes(calls.allocating)
         if name != bare.NAME:
             wall_clocks[name, WALL] = timers.wall_clock(calls.allocating, device)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from benchmarks.harness import bare
 from benchmarks.harness.case import COMPILED, EAGER, FLOOR, OURS
-from benchmarks.harness.contest import GPU, OK, WALL, WALL_WITH_OUT, Outcome
+from benchmarks.harness.contest import GPU, OK, UNSUPPORTED, WALL, WALL_WITH_OUT, Outcome
 
 _OF_PYTORCH = 0.98
 _OF_FLOOR = 1.03
@@ -20,6 +20,8 @@ def _medians(outcome: Outcome, clock: str) -> dict[str, float]:
 
 
 def _slower_than_pytorch(outcome: Outcome) -> Iterator[str]:
+    if outcome.rows[EAGER].status == UNSUPPORTED:
+        return
     for clock in (WALL, GPU):
         times = _medians(outcome, clock)
         if OURS not in times or times[OURS] <= _OF_FLOOR * times.get(FLOOR, 0):

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.harness.case import Inputs
+from benchmarks.harness.case import Calls, Inputs
 from benchmarks.harness.errors import Errors
 
 
@@ -28,6 +28,20 @@ def compiled(function: Callable[..., Any], inputs: Inputs) -> Callable[..., Any]
         (v.shape, v.stride(), v.dtype, v.device) if torch.is_tensor(v) else v for v in inputs
     )
     return _compile_alone(function, signature)
+
+
+def with_out(function: Callable[..., torch.Tensor], *inputs: Any) -> Calls:
+    """Binds a function whose last argument is `out`."""
+    # Filled with NaN, so that an element that is never written shows.
+    arguments = (*inputs, function(*inputs).fill_(torch.nan))
+    return Calls(lambda: function(*inputs), lambda: function(*arguments))
+
+
+def negation(bytes_moved: int, like: torch.Tensor) -> Calls:
+    """The plainest kernel that moves this much: half of it read, and half written."""
+    first, out = (like.new_empty(bytes_moved // (2 * like.itemsize)).normal_() for _ in range(2))
+    neg = torch.neg
+    return Calls(lambda: neg(first), lambda: neg(first, out=out))
 
 
 def is_plausible(errors: Errors, dtype: torch.dtype) -> bool:

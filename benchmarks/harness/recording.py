@@ -12,7 +12,7 @@ from typing import NamedTuple, TextIO
 import torch
 
 from benchmarks.harness import errors, memory, timers
-from benchmarks.harness.case import FLOOR, Case, Unsupported
+from benchmarks.harness.case import FLOOR, Calls, Case, Inputs, Unsupported
 from benchmarks.harness.progress import with_progress
 
 # With this many, asv's 99% interval leaves out two outliers at either end.
@@ -30,6 +30,8 @@ class Record(NamedTuple):
     wall_ratio_with_out: list[float] | None = None
     peak_bytes: int | None = None
     failure: str = ""
+    wall_seconds: list[float] | None = None
+    metrics: dict[str, float] | None = None
 
 
 Records = dict[tuple[str, ...], Record]
@@ -41,26 +43,42 @@ def _wall_ratios(ours: timers.Call, yardstick: timers.Call, device: torch.device
     return [round(a / b, 4) for a, b in zip(taken[ours], taken[yardstick], strict=True)]
 
 
+def _gpu_seconds(case: Case, inputs: Inputs, ours: Calls, device: torch.device) -> list[float]:
+    if case.is_cold:
+        copies = case.cold_copies(inputs, device)
+        clock = timers.cold_gpu_clock([case.ours(copy).allocating for copy in copies])
+    else:
+        clock = timers.warm_gpu_clock(ours.allocating)
+    return [clock() for _ in range(SAMPLES)]
+
+
 def record_case(case: Case, device: torch.device) -> Record:
     inputs = case.inputs(device)
     ours, truth = case.ours(inputs), case.truth(inputs)
-    found = [errors.measure(call(), truth) for call in ours if call]
+    results = [call() for call in ours.each()]
+    found = [errors.measure(case.comparable(result), truth) for result in results]
     accepted = all(case.accepts(each, inputs, truth) for each in found)
-    record = Record(max(each.max_ulp for each in found), accepted)
-    del truth
+    metrics = case.metrics(results[0], found[0])
+    record = Record(max(each.max_ulp for each in found), accepted, metrics=metrics)
+    del truth, results
     if not accepted:
         return record._replace(failure=f"out of tolerance: {found}")
     if device.type == "cpu":
-        eager = case.eager(inputs).allocating
+        try:
+            eager = case.eager(inputs).allocating
+        except Unsupported:
+            return record
         ratios = [timers.cpu_ratio(ours.allocating, eager) for _ in range(SAMPLES)]
         return record._replace(wall_ratio=ratios)
+    record = record._replace(peak_bytes=memory.peak_bytes(ours.allocating))
+    if ours.waits:
+        clock = timers.wall_clock(ours.allocating, device)
+        return record._replace(wall_seconds=[clock() for _ in range(SAMPLES)])
     floor = case.yardsticks()[FLOOR](inputs)
-    gpu_clock = timers.warm_gpu_clock(ours.allocating)
     return record._replace(
-        gpu_seconds=[gpu_clock() for _ in range(SAMPLES)],
+        gpu_seconds=_gpu_seconds(case, inputs, ours, device),
         wall_ratio=_wall_ratios(ours.allocating, floor.allocating, device),
         wall_ratio_with_out=ours.with_out and _wall_ratios(ours.with_out, floor.with_out, device),
-        peak_bytes=memory.peak_bytes(ours.allocating),
     )
 
 

@@ -28,13 +28,12 @@ def main_clock(row: Row) -> str:
     return GPU if GPU in row.timings else WALL
 
 
-def _throughput(case: Case, row: Row) -> tuple[str, float] | None:
+def _throughputs(case: Case, row: Row) -> dict[str, float]:
     timing = row.timings.get(main_clock(row))
     if timing is None or (row.is_yardstick and row.name != FLOOR):
-        return None
-    if case.flops and not row.is_yardstick:
-        return "TFLOP/s", case.flops / timing.median / 1e12
-    return "GB/s", case.bytes_moved / timing.median / 1e9
+        return {}
+    amounts = {"GB/s": case.bytes_moved / 1e9} if row.is_yardstick else case.rates
+    return {unit: amount / timing.median for unit, amount in amounts.items()}
 
 
 def _microseconds(timing: Timing) -> str:
@@ -47,8 +46,8 @@ def _cells(outcome: Outcome, row: Row) -> dict[str, str]:
         cells[f"{CLOCK_TITLES[clock]} µs"] = _microseconds(timing)
         speedup = outcome.speedup(row, clock)
         cells[f"{CLOCK_TITLES[clock]} speed-up"] = f"{speedup:.2f}x" if speedup else ""
-    if rate := _throughput(outcome.case, row):
-        cells[rate[0]] = f"{rate[1]:.1f}"
+    cells |= {unit: f"{rate:.1f}" for unit, rate in _throughputs(outcome.case, row).items()}
+    cells |= {name: f"{value:.4g}" for name, value in row.metrics.items()}
     if row.peak_bytes is not None:
         cells["peak bytes"] = str(row.peak_bytes)
     if row.errors:
@@ -70,7 +69,9 @@ def table(outcome: Outcome) -> Iterator[str]:
     widths = {t: max(len(cells.get(t, "")) for cells in (titles, *lines)) for t in titles}
     objections = gate.objections(outcome)
     verdict = f"not accepted: {'; '.join(objections)}" if objections else "accepted"
-    yield f"{' '.join(outcome.case.key)}: {verdict}"
+    is_cold = outcome.case.is_cold and GPU in outcome.rows[OURS].timings
+    note = " (GPU time with cold weights)" if is_cold else ""
+    yield f"{' '.join(outcome.case.key)}{note}: {verdict}"
     for cells in (titles, *lines):
         yield "  ".join(cells.get(title, "").rjust(widths[title]) for title in titles).rstrip()
     yield from (f"{row.name}: {row.note}" for row in shown if row.note)
@@ -128,6 +129,7 @@ def as_data(outcome: Outcome) -> dict[str, Any]:
                 "status": row.status,
                 "note": row.note,
                 "errors": row.errors and row.errors._asdict(),
+                "metrics": row.metrics,
                 "peak_bytes": row.peak_bytes,
                 "timings": {clock: timing._asdict() for clock, timing in row.timings.items()},
             }

@@ -16,7 +16,7 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 
-from benchmarks.harness import machine, recording, timers
+from benchmarks.harness import errors, machine, recording, timers
 from benchmarks.harness.case import Case
 from benchmarks.harness.recording import Records
 
@@ -28,7 +28,7 @@ Samples = dict[str, Any]
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
-def _in_unit(unit: str) -> Callable[[_Method], _Method]:
+def in_unit(unit: str) -> Callable[[_Method], _Method]:
     def mark(method: _Method) -> _Method:
         method.unit = unit
         return method
@@ -62,7 +62,9 @@ def measure(*classes: type[Benchmark]) -> Cache:
     return {device.type: recording.record_all(cases, device)}
 
 
-class _Tracks(Benchmark):
+class Verdict(Benchmark):
+    """The base of all tracks: it finds the case's record."""
+
     @abstractmethod
     def setup_cache(self) -> Cache: ...
 
@@ -73,21 +75,36 @@ class _Tracks(Benchmark):
         if self.record.failure:
             print(self.record.failure, file=sys.stderr)
 
-    @_in_unit("1 + ULP")
-    def track_error(self, *_: Any) -> float:
-        """The worst error against float64. The 1 keeps ratios finite for exact results."""
-        return round(1 + self.record.max_ulp, 4)
+    def metric(self, name: str) -> float:
+        """One of `Case.metrics`. A crash counts as the worst."""
+        return float(f"{(self.record.metrics or {}).get(name, errors.WORST):.4g}")
 
-    @_in_unit("passed")
+    @in_unit("passed")
     def track_within_tolerance(self, *_: Any) -> int | None:
         """Fails when the error is out of tolerance, even for an op that has no history."""
         return 1 if self.record.accepted else None
 
 
+class _Tracks(Verdict):
+    @in_unit("1 + ULP")
+    def track_error(self, *_: Any) -> float:
+        """The worst error against float64. The 1 keeps ratios finite for exact results."""
+        return round(1 + self.record.max_ulp, 4)
+
+
+class _GpuMemory(Verdict):
+    device_type = "cuda"
+
+    @in_unit("bytes")
+    def track_peak_memory(self, *_: Any) -> int | None:
+        """The most extra memory that an allocating call holds, its output included."""
+        return self.record.peak_bytes
+
+
 class PortableTracks(_Tracks):
     device_type = "cpu"
 
-    @_in_unit("ratio^0.25")
+    @in_unit("ratio^0.25")
     def track_damped_wall_ratio(self, *_: Any) -> Samples | None:
         """Wall time over that of eager PyTorch, as its fourth root.
 
@@ -97,28 +114,34 @@ class PortableTracks(_Tracks):
         return _samples([round(ratio**0.25, 4) for ratio in self.record.wall_ratio or ()])
 
 
-class GpuTracks(_Tracks):
-    device_type = "cuda"
+class AllocatingGpuTracks(_Tracks, _GpuMemory):
+    """For calls that take no `out`."""
 
-    @_in_unit("seconds")
+    @in_unit("seconds")
     def track_gpu_time(self, *_: Any) -> Samples | None:
-        """Time per call, replayed from a CUDA graph with L2 warm."""
+        """Time per call, replayed from a CUDA graph. L2 is warm unless the case is of weights."""
         return _samples(self.record.gpu_seconds)
 
-    @_in_unit("ratio")
+    @in_unit("ratio")
     def track_wall_ratio(self, *_: Any) -> Samples | None:
         """Wall time over that of the floor, both allocating."""
         return _samples(self.record.wall_ratio)
 
-    @_in_unit("ratio")
+
+class GpuTracks(AllocatingGpuTracks):
+    @in_unit("ratio")
     def track_wall_ratio_with_out(self, *_: Any) -> Samples | None:
         """Wall time over that of the floor, both writing to a given `out`."""
         return _samples(self.record.wall_ratio_with_out)
 
-    @_in_unit("bytes")
-    def track_peak_memory(self, *_: Any) -> int | None:
-        """The most extra memory that an allocating call holds, its output included."""
-        return self.record.peak_bytes
+
+class WaitingGpuTracks(_GpuMemory):
+    """For calls that wait for the GPU, which no graph can hold."""
+
+    @in_unit("seconds")
+    def track_wall_time(self, *_: Any) -> Samples | None:
+        """Wall time per call."""
+        return _samples(self.record.wall_seconds)
 
 
 @functools.cache

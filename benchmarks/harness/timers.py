@@ -21,6 +21,7 @@ Key = TypeVar("Key", bound=Hashable)
 
 CALLS_PER_GRAPH = 20
 _WALL_SAMPLE_SECONDS = 1e-3
+_SLOW_CALL_SECONDS = 2e-3
 _GPU_SAMPLE_SECONDS = 2e-4
 _MOST_REPLAYS = 10
 _CPU_PAIRS = 15
@@ -45,6 +46,8 @@ def wall_clock(call: Call, device: torch.device) -> Clock:
         synchronize(device)
         return (time.perf_counter() - start) / calls
 
+    if measure(1) > _SLOW_CALL_SECONDS and measure(1) > _SLOW_CALL_SECONDS:
+        return functools.partial(measure, 1)
     # On a GPU, enough calls that the synchronise is a small share of the sample.
     fewest = CALLS_PER_GRAPH if device.type == "cuda" else 1
     estimate = min(measure(fewest), measure(fewest))

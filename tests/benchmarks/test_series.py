@@ -26,16 +26,30 @@ RELEASED = {
     "layout.GpuLoop": (["time_100_calls"], [LAYOUT_CASES["GpuLoop"], ["bf16"]]),
     "layout.PortableCpu": (CPU_TRACKS, [LAYOUT_CASES["PortableCpu"], ["bf16"]]),
 }
+CODEC_CASES = json.loads(Path(__file__).with_name("codec_cases.json").read_text())
+ENCODER_TRACKS = ["track_reconstruction_error", "track_within_tolerance"]
+RELEASED |= {
+    f"codec.{name}": (tracks, [CODEC_CASES[name]])
+    for name, tracks in {
+        "Gpu": GPU_TRACKS,
+        "GpuProduct": GPU_TRACKS[:-1],
+        "GpuEncoder": [*ENCODER_TRACKS, "track_wall_time", "track_peak_memory"],
+        "PortableCpu": CPU_TRACKS,
+        "CpuEncoder": ENCODER_TRACKS,
+    }.items()
+}
 
 MEASURING = [
     "activation.py",
     "layout.py",
+    "codec.py",
+    "codec_truth.py",
     "harness/errors.py",
     "harness/memory.py",
     "harness/recording.py",
 ]
 MEASURING += ["harness/suite.py", "harness/timers.py"]
-REVIEWED = ("1", "ef286523cc7e")
+REVIEWED = ("1", "aec77e4c16cd")
 
 
 def test_released_series_keep_their_names():
