@@ -7,7 +7,7 @@ import tempfile
 import pytest
 
 from fastkern.runtime import compiler, cuda_source, nvrtc
-from fastkern.runtime.plan import Gpu
+from fastkern.runtime.plan import Gpu, Operand, as_operands
 
 H100, A100 = Gpu(90, 132, 50 * 2**20, 227 * 1024), Gpu(80, 108, 40 * 2**20, 163 * 1024)
 every_gpu = pytest.mark.parametrize("gpu", [A100, H100], ids=["sm_80", "sm_90"])
@@ -26,8 +26,14 @@ def checked_ptx(launch, gpu):
     return ptx
 
 
-def check_cubin(launch, gpu):
-    """A CUDA C++ launch compiles, fits the GPU and does not spill."""
+def check_plan(op, gpu, *inputs):
+    """All that the call may launch compiles, fits the GPU and does not spill."""
+    plan = op.plan(gpu, Operand.fresh_output(*op.check(*inputs)[:2]), *as_operands(inputs))
+    for launch in (*plan.launches, *plan.alternatives):
+        (_check_cubin if launch.is_cuda_cpp else checked_ptx)(launch, gpu)
+
+
+def _check_cubin(launch, gpu):
     try:
         cubin = nvrtc.cubin(cuda_source.translation_unit(launch, gpu.arch), launch.kernel, gpu.arch)
     except OSError as error:

@@ -1,4 +1,5 @@
 import torch
+from torch import nn
 
 from benchmarks import codec_truth
 from benchmarks.harness import errors
@@ -6,6 +7,21 @@ from fastkern.codec import PackedWeight, QuantizedLinear, ops
 
 DEFINITIONS = {op.name: op for op in vars(ops).values() if isinstance(op, ops.Op)}
 HALVES = [torch.float16, torch.bfloat16]
+TOKENS = torch.tensor([3, 7])
+
+
+class Tiny(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(11, 40)
+        self.body = nn.Sequential(nn.Linear(40, 70), nn.LayerNorm(70), nn.Linear(70, 40))
+        self.gate = nn.Linear(40, 40, bias=False)
+        self.head = nn.Linear(40, 11, bias=False)
+        self.head.weight = self.embedding.weight
+
+    def forward(self, tokens):
+        x = self.embedding(tokens)
+        return self.head(x + self.body(x) * self.gate(x))
 
 
 def call(op, *inputs, out=None):

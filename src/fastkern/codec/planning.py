@@ -12,7 +12,7 @@ from fastkern.runtime.plan import Gpu, Launch, Operand, Plan
 KERNELS = Path(__file__).with_name("kernels")
 _BANK_COPIES = 8
 _DECODE_WARPS, _DECODE_JOB = 16, 1024
-_DEQUANTIZE_WARPS, _SQUARE_BYTES = 12, 32 * 36 * 4
+_SQUARE_BYTES = 32 * 36 * 4
 
 
 def shared_codebooks(gpu: Gpu, stages: int, other_bytes: int = 0) -> tuple[dict[str, int], int]:
@@ -65,9 +65,12 @@ def dequantize(gpu: Gpu, out: Operand, *inputs: Operand) -> Plan:
     arguments = weight_arguments(packed)
     jobs = out.shape[0] * divide_up(arguments["padded_width"], GROUP)
     arguments |= {"out": out.pointer(), "out_strides": out.strides, "jobs": jobs}
-    squares_bytes = _DEQUANTIZE_WARPS * _SQUARE_BYTES
+    is_paired = out.widest_run() > 1
+    # Single stores need more registers than twelve warps leave.
+    warps = 12 if is_paired else 8
+    squares_bytes = warps * _SQUARE_BYTES
     layout, codebook_bytes = shared_codebooks(gpu, packed[0].shape[0], squares_bytes)
-    constants = {"Real": out.dtype, "PAIRED": out.widest_run() > 1, **layout}
+    constants = {"Real": out.dtype, "PAIRED": is_paired, **layout}
     grid = (divide_up(jobs, 4), 1, 1)
-    configuration = grid, _DEQUANTIZE_WARPS, arguments, constants, codebook_bytes + squares_bytes
+    configuration = grid, warps, arguments, constants, codebook_bytes + squares_bytes
     return Plan([Launch(KERNELS / "dequantize.cu", *configuration, fewest_blocks=1)])

@@ -100,7 +100,7 @@ def _read(path: Path) -> tuple[dict[str, Tensor], list[str]]:
 def _layer(name: str, linear: nn.Module | None, tensors: dict[str, Tensor]) -> QuantizedLinear:
     """Takes the packed weight out of `tensors`."""
     if not isinstance(linear, nn.Linear):
-        found = "nothing" if linear is None else f"a {type(linear).__name__}"
+        found = "nothing" if linear is None else type(linear).__name__
         raise ValueError(f"it needs an unquantised nn.Linear at {name}, but the model has {found}")
     keys = [f"{name}.{field}" for field in PackedWeight._fields]
     if missing := [key for key in keys if key not in tensors]:

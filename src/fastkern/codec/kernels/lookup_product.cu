@@ -26,7 +26,7 @@ struct Shared {
 
 // A warp tabulates half of the vectors for its share of the entries, on the tensor cores.
 struct Builder {
-  static constexpr int TILES = ENTRIES / 16 / (BUILDERS / 2);
+  static constexpr int TILES = ENTRIES / 16 / (BUILDERS / 2), AT_ONCE = 2;
   u32 vectors[2][4], entries[TILES][2];
 
   INLINE static int first_entry() { return warp_index() / 2 * TILES * 16 + lane_index() / 4; }
@@ -43,10 +43,18 @@ struct Builder {
     FOR(half, 2) FOR(byte, 4) vectors[half][byte] = first[half * 4 * 68 + byte * 4];
   }
 
-  INLINE void tabulate(Table& table) const {
+  // Unrolled whole, this would spill.
+  INLINE void tabulate(Table& table) {
+    ROLLED for (int done = 0; done < TILES; done += AT_ONCE) {
+      tabulate_some(table[first_entry() + 16 * done][warp_index() % 2][0]);
+      FOR(i, 2 * (TILES - AT_ONCE)) entries[i / 2][i % 2] = entries[i / 2 + AT_ONCE][i % 2];
+    }
+  }
+
+  INLINE void tabulate_some(Half* plane) const {
     const int odd = lane_index() / 4 % 2;
-    auto* first = reinterpret_cast<Words<4>*>(table[first_entry()][warp_index() % 2]) + lane_index() % 4;
-    FOR(tile, TILES) {
+    auto* first = reinterpret_cast<Words<4>*>(plane) + lane_index() % 4;
+    FOR(tile, AT_ONCE) {
       float dots[2][4][4] = {};
       FOR(half, 2) FOR(byte, 4) {
         multiply(Half{}, dots[half][byte], entries[tile][0], entries[tile][1], vectors[half][byte]);
