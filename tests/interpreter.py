@@ -79,6 +79,14 @@ def _cast_with_bf16(original):
     return cast
 
 
+def _dot_with_bf16(original, cast):
+    def dot(a, b, *others):
+        widened = (cast(x, tl.float32) if x.dtype.scalar == tl.bfloat16 else x for x in (a, b))
+        return original(*widened, *others)
+
+    return dot
+
+
 def _checked_hint(x, run):
     """`multiple_of` and `max_contiguous`, which the kernels give together, must be true."""
     runs = x.handle.data.reshape(-1, int(run))
@@ -114,17 +122,21 @@ def _interpret(launch, slots):
 
     readable, writable = addresses(bool), addresses(lambda slot: slot in (0, SCRATCH_SLOT))
     load, store = _builder.create_masked_load, _builder.create_masked_store
+    cast = _cast_with_bf16(_builder.cast_impl)
     shims = [
         (JITFunction, "__call__", _call_interpreted),
         (tl, "multiple_of", tl.multiple_of),
         (tl, "inline_asm_elementwise", _inline_assembly(readable)),
         (libdevice, "exp", _library_function(torch.exp)),
         (libdevice, "erf", _library_function(torch.erf)),
-        (_builder, "cast_impl", _cast_with_bf16(_builder.cast_impl)),
+        (_builder, "cast_impl", cast),
+        (_builder, "create_dot", _dot_with_bf16(_builder.create_dot, cast)),
         (_builder, "create_masked_load", _guarded(load, 1, readable, "a load")),
         (_builder, "create_masked_store", _guarded(store, 2, writable, "a store")),
     ]
     with ExitStack() as stack, np.errstate(all="ignore"):
+        # Triton's own library functions reach the language by another name.
+        stack.callback(interpreter._patch_lang(tl.min.fn).restore)
         for shim in shims:
             stack.enter_context(mock.patch.object(*shim))
         arguments = {name: _argument(value, slots) for name, value in launch.arguments.items()}

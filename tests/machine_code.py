@@ -22,6 +22,7 @@ def checked_ptx(launch, gpu):
     if gpu.overlaps_launches:
         assert ptx.index("griddepcontrol.wait") < ptx.index("ld.global")
         assert ptx.index("griddepcontrol.wait") < ptx.index("griddepcontrol.launch_dependents")
+    assert compiled.metadata.shared <= gpu.shared_bytes
     _assert_no_spills(compiled.asm["cubin"])
     return ptx
 
@@ -30,7 +31,11 @@ def check_plan(op, gpu, *inputs):
     """All that the call may launch compiles, fits the GPU and does not spill."""
     plan = op.plan(gpu, Operand.fresh_output(*op.check(*inputs)[:2]), *as_operands(inputs))
     for launch in (*plan.launches, *plan.alternatives):
-        (_check_cubin if launch.is_cuda_cpp else checked_ptx)(launch, gpu)
+        check_launch(launch, gpu)
+
+
+def check_launch(launch, gpu):
+    (_check_cubin if launch.is_cuda_cpp else checked_ptx)(launch, gpu)
 
 
 def _check_cubin(launch, gpu):

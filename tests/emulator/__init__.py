@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from fastkern.runtime import compiler, cuda_source, memory
-from fastkern.runtime.plan import SCRATCH_SLOT, Pointer
+from fastkern.runtime import compiler, cuda_source, memory, program
+from fastkern.runtime.plan import SCRATCH_SLOT
 
 LOAD, STORE = 1, 2
 # Few enough that a persistent kernel's loop turns.
@@ -45,15 +45,14 @@ def _rights(tensor, right):
 
 
 def _word(value, slots):
-    if isinstance(value, Pointer):
-        return struct.pack("q", slots[value.slot].data_ptr() + value.byte_offset)
-    return struct.pack("f4x" if isinstance(value, float) else "q", value)
+    slot, word = program.encode_parameter(value)
+    return struct.pack("q", word if slot == program.NO_SLOT else word + slots[slot].data_ptr())
 
 
-def launch(planned, arch, slots, follows_own_launch):
-    """Runs the launch in both orders of threads, which must agree."""
+def launch(planned, arch, slots, follows_own_launch, words=None):
+    """Runs in both orders of threads, which must agree. `words` replaces its arguments."""
     entry = _build(cuda_source.translation_unit(planned, arch), planned.kernel)
-    words = b"".join(_word(value, slots) for value in compiler.parameters(planned))
+    words = words or b"".join(_word(value, slots) for value in compiler.parameters(planned))
     tensors = {slot: t for slot, t in slots.items() if torch.is_tensor(t) and t.numel()}
     written = [tensors[slot] for slot in (0, SCRATCH_SLOT) if slot in tensors]
     rights = [

@@ -31,7 +31,7 @@ inline struct {
   jmp_buf scheduler;
   Fiber fibers[FIBERS];
   Barrier warps[FIBERS / 32], block[CLUSTER_BLOCKS][16], cluster;
-  u32 mail[2][FIBERS][3];
+  u32 mail[2][FIBERS][4];
   char* shared[CLUSTER_BLOCKS];
 } state;
 
@@ -114,6 +114,10 @@ inline void sync_block() { sync_some<0, BLOCK_THREADS>(); }
 inline void sync_warp() { emulator::meet(emulator::state.warps[emulator::state.current / 32], 32); }
 inline u32 shuffle_word(u32 word, int lane) { return emulator::exchange(&word, 1)[lane % 32][0]; }
 inline u32 shuffle_word_xor(u32 word, int mask) { return shuffle_word(word, thread_index() ^ mask); }
+inline double shuffle_xor(double value, int mask) {
+  const auto lanes = emulator::exchange(reinterpret_cast<u32*>(&value), 2);
+  return *reinterpret_cast<double*>(lanes[(thread_index() ^ mask) % 32]);
+}
 inline u32 most_in_warp(u32 word) {
   const auto lanes = emulator::exchange(&word, 1);
   for (int lane = 0; lane < 32; lane++) word = lanes[lane][0] > word ? lanes[lane][0] : word;
@@ -143,6 +147,8 @@ inline int leading_zeros(u32 word) { return word ? __builtin_clz(word) : 32; }
 inline int count_ones(u32 word) { return __builtin_popcount(word); }
 inline u32 bits_of(float value) { return __builtin_bit_cast(u32, value); }
 inline float float_from(u32 bits) { return __builtin_bit_cast(float, bits); }
+inline double inverse(double value) { return 1 / value; }
+inline double inverse_sqrt(double value) { return 1 / sqrt(value); }
 inline float saturate(float value, float limit) {
   return value > limit ? limit : value < -limit ? -limit : value;
 }
@@ -202,6 +208,13 @@ void multiply(T, float* sums, u32 upper, u32 lower, u32 b) {
              number(lanes[4 * (2 * t + i % 2) + k / 2][2], k % 2);
     sums[i] = sum;
   }
+}
+inline void multiply(double* sums, double a, double b) {
+  const double own[] = {a, b};
+  const auto lanes = reinterpret_cast<double (*)[2]>(emulator::exchange((const u32*)own, 4));
+  const int g = thread_index() % 32 / 4, t = thread_index() % 4;
+  for (int i = 0; i < 8; i++)
+    sums[i / 4] = fma(lanes[4 * g + i % 4][0], lanes[8 * t + i][1], sums[i / 4]);
 }
 inline void multiply(Half type, float* sums, Words<4> a, Words<2> b) {
   multiply(type, sums, a[0], a[1], b[0]);

@@ -19,7 +19,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.activation import Activation
 from benchmarks.harness import bare
-from fastkern.runtime import driver, native, program
+from fastkern.runtime import direct, driver, native, program
 from fastkern.runtime.launcher import PythonLauncher
 from fastkern.runtime.op import Op
 from fastkern.runtime.plan import SCRATCH_SLOT
@@ -283,7 +283,7 @@ def test_a_malformed_program_is_refused(c_launcher, fake, program):
 
 def test_the_benchmarks_bare_launch_repeats_the_ops_own(fake, monkeypatch):
     monkeypatch.setattr(program, "describe_gpu", lambda _: H100)
-    monkeypatch.setattr(program, "_load", lambda *_: (FUNCTION, 256, 0, 0))
+    monkeypatch.setattr(program, "load", lambda *_: (FUNCTION, 256, 0, 0))
     monkeypatch.setattr(driver, "primary_context", lambda _: CONTEXT)
     monkeypatch.setattr(
         Op, "execute", lambda op, out, *i: op._plan_and_launch(op.check(*i), out, i)
@@ -311,3 +311,22 @@ def test_the_benchmarks_bare_launch_repeats_the_ops_own(fake, monkeypatch):
         x.data_ptr() + 1024,
         1024,
     ]
+
+
+@pytest.mark.parametrize("language", ["C++", "Python"])
+def test_direct_launch(c_launcher, fake, language):
+    launch = native.load_module().launch if language == "C++" else direct.launch_from_python
+    launch(CONTEXT, FUNCTION, 256, True, -1, 7, struct.pack("4q", 1, -2, 3, 4))
+    assert list(fake.last) == [CONTEXT, FUNCTION, 7, 1, 1, 256, 0, 1, 0, 1, -2, 3, 4]
+
+
+def test_tables_agree_and_cover_only_plain_matrices(c_launcher):
+    tabulate, x = native.load_module().tabulate, torch.ones(8, 16)
+    for other in (x[:, 8:], x[:0, :8], x[:, 2:10], x[:, ::2], x[:1, :8].expand(5, 8)):
+        assert tabulate([x[:, :8], other]) == direct.tabulate([x[:, :8], other])
+    short = x.clone()
+    short.untyped_storage().resize_(4)
+    special = [x._neg_view(), x.clone().requires_grad_(), x.to_sparse(), x.to("meta"), short]
+    for other in (None, x[0], x[:, 1:], x.half(), *special):
+        assert tabulate([x, other]) is None
+    assert tabulate([]) is tabulate(x) is tabulate([x[0]]) is None

@@ -53,12 +53,12 @@ def test_one_warning_says_why_python_takes_over(monkeypatch, tmp_path, variable,
     pytest.importorskip("triton")
     monkeypatch.setenv("FASTKERN_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv(variable, value)
-    native._launcher_class.cache_clear()
+    native._configured.cache_clear()
     try:
         with pytest.warns(RuntimeWarning, match=reason) as caught:
             launchers = [native.new_launcher(print) for _ in range(3)]
     finally:
-        native._launcher_class.cache_clear()
+        native._configured.cache_clear()
     assert len(caught) == 1
     assert all(isinstance(launcher, PythonLauncher) for launcher in launchers)
 

@@ -86,8 +86,7 @@ def check_packed(
         ("signs", signs, (columns,), torch.int8),
     ):
         checks.check_matches(name, tensor, Output(shape, dtype, codebooks.device))
-        if not tensor.is_contiguous():
-            raise ValueError(f"{name} must be contiguous, got strides {tensor.stride()}")
+        checks.check_contiguous(name, tensor)
     return rows, columns
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import numbers
+import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -76,6 +78,27 @@ def check_matches(name: str, tensor: torch.Tensor, expected: Output) -> None:
     check_dtype(name, tensor, [expected.dtype])
     check_device(name, tensor, expected.device)
     check_shape(name, tensor, expected.shape)
+
+
+def check_contiguous(name: str, tensor: torch.Tensor) -> None:
+    if not tensor.is_contiguous():
+        raise ValueError(f"{name} must be contiguous, got strides {tensor.stride()}")
+
+
+def sequence_lengths(
+    name: str, offsets: torch.Tensor, total: int, device: torch.device
+) -> list[int]:
+    """Of the sequences that `offsets` cuts `total` rows into. This waits for the device."""
+    check_is_tensor(name, offsets)
+    check_dtype(name, offsets, [torch.int32, torch.int64])
+    check_device(name, offsets, device)
+    if offsets.ndim != 1 or len(offsets) == 0:
+        raise ValueError(f"{name} must have shape (batch + 1,), got {tuple(offsets.shape)}")
+    values = offsets.tolist()
+    lengths = [end - start for start, end in itertools.pairwise(values)]
+    if values[0] != 0 or values[-1] != total or min(lengths, default=0) < 0:
+        raise ValueError(f"{name} must rise from 0 to {total}, got {reprlib.repr(values)}")
+    return lengths
 
 
 def check_no_gradient_needed(tensors: Mapping[str, torch.Tensor]) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from fastkern.runtime.plan import Launch, Pointer
+from fastkern.runtime.plan import Double, Launch, Pointer
 
 HEADERS = Path(__file__).parent
 
@@ -20,6 +20,7 @@ _TYPES = {
     torch.bfloat16: "BFloat",
     torch.float32: "float",
     torch.float64: "double",
+    torch.bool: "u8",
     torch.int8: "i8",
     torch.uint8: "u8",
     torch.int32: "i32",
@@ -34,6 +35,8 @@ def _field(name: str, value: Any) -> str:
         return f"{_TYPES[value.dtype]}* {name};"
     if isinstance(value, tuple):
         return _field(f"{name}[{len(value)}]", value[0])
+    if isinstance(value, Double):
+        return f"double {name};"
     return f"alignas(8) {'float' if isinstance(value, float) else 'i64'} {name};"
 
 

@@ -23,6 +23,13 @@ INLINE float shuffle_xor(float value, int mask) {
   return float_from(shuffle_word_xor(bits_of(value), mask));
 }
 
+// Over each aligned group of LANES lanes. They all get the same bits.
+template <int LANES, class T>
+INLINE T sum_across(T value) {
+  UNROLL for (int mask = 1; mask < LANES; mask *= 2) value += shuffle_xor(value, mask);
+  return value;
+}
+
 INLINE float to_float(BFloat value) { return float_from(u32(value.bits) << 16); }
 INLINE float to_float(float value) { return value; }
 

@@ -108,6 +108,10 @@ INLINE int count_ones(u32 word) { return __popc(word); }
 INLINE u32 bits_of(float value) { return __float_as_uint(value); }
 INLINE float float_from(u32 bits) { return __uint_as_float(bits); }
 
+INLINE double inverse(double value) { return __drcp_rn(value); }
+INLINE double inverse_sqrt(double value) { return rsqrt(value); }
+INLINE double shuffle_xor(double value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
+
 // Clamps to +-limit, and keeps NaN.
 INLINE float saturate(float value, float limit) {
   asm("min.NaN.f32 %0, %0, %1; max.NaN.f32 %0, %0, %2;" : "+f"(value) : "f"(limit), "f"(-limit));
@@ -155,6 +159,12 @@ INLINE u32 multiply_add_halves(u32 a, u32 b, u32 c) {
   }
 MULTIPLY_8(Half, "f16")
 MULTIPLY_8(BFloat, "bf16")
+
+// The same for 8x8 `sums`. Lane 4g + t holds column t of row g of `a` and of b's transpose.
+INLINE void multiply(double* sums, double a, double b) {
+  asm volatile("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
+               : "+d"(sums[0]), "+d"(sums[1]) : "d"(a), "d"(b));
+}
 
 INLINE void multiply(Half, float* sums, Words<4> a, Words<2> b) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "

@@ -14,9 +14,11 @@
 #include <cuda.h>
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cstddef>
 #include <span>
+#include <vector>
 
 #ifdef Py_GIL_DISABLED
 #error "the cache of programs relies on the GIL"
@@ -189,14 +191,7 @@ PyObject* mark_written(PyObject* out) {
   return Py_NewRef(out);
 }
 
-CUresult launch_one(const Launch& launch, const int64_t* addresses, CUstream stream) {
-  int64_t values[kMaxParameters];
-  void* parameters[kMaxParameters];
-  for (int64_t i = 0; i < launch.parameter_count; i++) {
-    const auto [slot, value] = launch.parameters()[i];
-    values[i] = value + (slot < 0 ? 0 : addresses[slot]);
-    parameters[i] = &values[i];
-  }
+CUresult start(const Launch& launch, void** parameters, CUstream stream) {
   CUlaunchAttribute early{};
   early.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
   early.value.programmaticStreamSerializationAllowed = 1;
@@ -207,6 +202,17 @@ CUresult launch_one(const Launch& launch, const int64_t* addresses, CUstream str
   return driver.launch(&config, reinterpret_cast<CUfunction>(launch.function), parameters, nullptr);
 }
 
+CUresult launch_one(const Launch& launch, const int64_t* addresses, CUstream stream) {
+  int64_t values[kMaxParameters];
+  void* parameters[kMaxParameters];
+  for (int64_t i = 0; i < launch.parameter_count; i++) {
+    const auto [slot, value] = launch.parameters()[i];
+    values[i] = value + (slot < 0 ? 0 : addresses[slot]);
+    parameters[i] = &values[i];
+  }
+  return start(launch, parameters, stream);
+}
+
 std::pair<const Launch*, const Launch*> launches_of(PyObject* program) {
   PyObject* words = PyTuple_GET_ITEM(program, kWords);
   const char* first = PyBytes_AS_STRING(words);
@@ -214,17 +220,25 @@ std::pair<const Launch*, const Launch*> launches_of(PyObject* program) {
           reinterpret_cast<const Launch*>(first + PyBytes_GET_SIZE(words))};
 }
 
-CUresult launch_all(const Entry& entry, const int64_t* addresses, CUstream stream) {
+// Calls `launches(stream)` inside the context. Returns false with an error set if anything fails.
+bool on_current_stream(CUcontext context, int device, auto launches) {
+  void* stream;
+  if (pytorch.current_stream(device < 0 ? kDLCPU : kDLCUDA, device, &stream) != 0) return false;
+  CUresult status;
+  // A launch blocks while the queue is full, perhaps until another thread has done its part.
+  Py_BEGIN_ALLOW_THREADS
   CUcontext current = nullptr;
-  CUresult status = driver.get_context(&current);
-  const bool switching = current != entry.context;
-  if (status == CUDA_SUCCESS && switching) status = driver.push_context(entry.context);
-  if (status != CUDA_SUCCESS) return status;
-  auto [launch, end] = launches_of(entry.program);
-  for (; status == CUDA_SUCCESS && launch < end; launch = launch->next())
-    status = launch_one(*launch, addresses, stream);
-  if (switching) driver.pop_context(&current);
-  return status;
+  status = driver.get_context(&current);
+  const bool switching = current != context;
+  if (status == CUDA_SUCCESS && switching) status = driver.push_context(context);
+  if (status == CUDA_SUCCESS) {
+    status = launches(static_cast<CUstream>(stream));
+    if (switching) driver.pop_context(&current);
+  }
+  Py_END_ALLOW_THREADS
+  if (status != CUDA_SUCCESS)
+    Py_XDECREF(PyObject_CallFunction(driver.check, "si", "a kernel launch", int(status)));
+  return status == CUDA_SUCCESS;
 }
 
 // Takes the entry by value and holds its program: another thread may evict it meanwhile.
@@ -238,20 +252,13 @@ PyObject* run(Entry entry, Call& call, PyObject* given_out) {
     scratch = allocate(PySequence_Fast_ITEMS(fields[kScratch]), call, kScratchSlot);
     if (!scratch) Py_CLEAR(out);
   }
-  void* stream;
-  const auto device_type = call.device.is_cuda() ? kDLCUDA : kDLCPU;
-  if (out && pytorch.current_stream(device_type, call.device.index(), &stream) != 0) Py_CLEAR(out);
-  if (out) {
-    CUresult status;
-    // A launch blocks while the queue is full, perhaps until another thread has done its part.
-    Py_BEGIN_ALLOW_THREADS
-    status = launch_all(entry, call.addresses, static_cast<CUstream>(stream));
-    Py_END_ALLOW_THREADS
-    if (status != CUDA_SUCCESS) {
-      Py_CLEAR(out);
-      Py_XDECREF(PyObject_CallFunction(driver.check, "si", "a kernel launch", int(status)));
-    }
-  }
+  const auto launch_all = [&](CUstream stream) {
+    CUresult status = CUDA_SUCCESS;
+    for (auto [next, end] = launches_of(entry.program); !status && next < end; next = next->next())
+      status = launch_one(*next, call.addresses, stream);
+    return status;
+  };
+  if (out && !on_current_stream(entry.context, call.device.index(), launch_all)) Py_CLEAR(out);
   // The allocator reuses it only for later work on the same stream.
   Py_XDECREF(scratch);
   Py_DECREF(entry.program);
@@ -371,6 +378,8 @@ PyObject* configure(PyObject*, PyObject* args) {
   Py_RETURN_NONE;
 }
 
+#include "direct.h"
+
 }  // namespace
 
 PyMODINIT_FUNC PyInit_fastkern_launcher() {
@@ -390,7 +399,11 @@ PyMODINIT_FUNC PyInit_fastkern_launcher() {
   type.tp_as_sequence = &sized;
   type.tp_methods = methods;
 
-  static PyMethodDef functions[] = {{"configure", configure, METH_VARARGS, nullptr}, {}};
+  static PyMethodDef functions[] = {
+      {"configure", configure, METH_VARARGS, nullptr},
+      {"tabulate", tabulate, METH_O, nullptr},
+      {"launch", launch, METH_VARARGS, nullptr},
+      {}};
   static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "fastkern_launcher", nullptr, -1, functions};
   PyObject* module = PyModule_Create(&definition);
   if (module && PyModule_AddType(module, &type) < 0) Py_CLEAR(module);

@@ -72,7 +72,8 @@ def _import(path: Path) -> ModuleType:
 def load_module() -> ModuleType:
     # The inline accessors tie a build to one exact PyTorch.
     build = f"{torch.__version__} {torch.version.git_version} {torch.compiled_with_cxx11_abi()}"
-    digest = hashlib.sha256(_SOURCE.read_bytes() + build.encode()).hexdigest()[:16]
+    source = _SOURCE.read_bytes() + _SOURCE.with_name("direct.h").read_bytes()
+    digest = hashlib.sha256(source + build.encode()).hexdigest()[:16]
     path = cache.directory() / f"launcher-{digest}{sysconfig.get_config_var('EXT_SUFFIX')}"
     try:
         return _import(path)
@@ -100,22 +101,28 @@ def configure(module: ModuleType) -> None:
 
 
 @functools.cache
-def _launcher_class() -> Callable[..., Launcher]:
+def _configured() -> ModuleType | None:
     try:
-        module = load_module()
-        configure(module)
+        built = load_module()
+        configure(built)
     except (AttributeError, ImportError, OSError, RuntimeError) as error:
         warnings.warn(
             f"fastkern could not build its C++ launcher, so it launches from Python: {error}",
             RuntimeWarning,
             stacklevel=2,
         )
-        return PythonLauncher
-    launcher_class: Callable[..., Launcher] = module.Launcher
-    return launcher_class
+        return None
+    return built
+
+
+def module() -> ModuleType | None:
+    """None, after one warning, if it cannot be built."""
+    with _first_use:
+        return _configured()
 
 
 def new_launcher(route: Callable[..., torch.Tensor]) -> Launcher:
     """A launcher that hands the calls it cannot replay to `route`."""
-    with _first_use:
-        return _launcher_class()(route, CAPACITY)
+    built = module()
+    launcher: Launcher = (built.Launcher if built else PythonLauncher)(route, CAPACITY)
+    return launcher

@@ -51,6 +51,10 @@ class Wide(int):
     """A kernel argument that is passed as int64."""
 
 
+class Double(float):
+    """An argument of a CUDA C++ kernel that is passed as float64."""
+
+
 class Operand(NamedTuple):
     """All that a plan may know about a tensor. Slot 0 is the output; the inputs follow."""
 

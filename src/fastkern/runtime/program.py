@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fastkern.runtime import compiler, cuda_source, driver, nvrtc
-from fastkern.runtime.plan import Gpu, Launch, Operand, Plan, Pointer
+from fastkern.runtime.plan import Double, Gpu, Launch, Operand, Plan, Pointer
 
 NO_SLOT = -1
 _OLDEST_ARCH = 80
@@ -77,7 +77,7 @@ def _load_cuda_cpp(
     return _Kernel(function, threads, shared_bytes, resident)
 
 
-def _load(launch: Launch, device_index: int) -> _Kernel:
+def load(launch: Launch, device_index: int) -> _Kernel:
     if not launch.is_cuda_cpp:
         return _load_triton(compiler.Variant.of(launch), device_index)
     unit = cuda_source.translation_unit(launch, describe_gpu(device_index).arch)
@@ -85,16 +85,18 @@ def _load(launch: Launch, device_index: int) -> _Kernel:
     return _load_cuda_cpp(unit, launch.kernel, *sizes, device_index)
 
 
-def _encode_parameter(value: Pointer | int | float) -> tuple[int, int]:
+def encode_parameter(value: Pointer | int | float) -> tuple[int, int]:
     if isinstance(value, Pointer):
         return value.slot, value.byte_offset
+    if isinstance(value, Double):
+        return NO_SLOT, struct.unpack("q", struct.pack("d", value))[0]
     if isinstance(value, float):
         return NO_SLOT, struct.unpack("I", struct.pack("f", value))[0]
     return NO_SLOT, value
 
 
 def _encode_launch(launch: Launch, device_index: int) -> bytes:
-    function, threads, shared_bytes, resident_blocks = _load(launch, device_index)
+    function, threads, shared_bytes, resident_blocks = load(launch, device_index)
     x, y, z = launch.grid
     if launch.fewest_blocks:
         x = max(min(x, resident_blocks), launch.fewest_blocks)
@@ -102,7 +104,7 @@ def _encode_launch(launch: Launch, device_index: int) -> bytes:
     parameters = compiler.parameters(launch)
     words = [function, x, y, z, threads, shared_bytes, start_early, len(parameters)]
     for parameter in parameters:
-        words += _encode_parameter(parameter)
+        words += encode_parameter(parameter)
     return struct.pack(f"{len(words)}q", *words)
 
 
@@ -118,7 +120,7 @@ def allocators(
 
 def build(plan: Plan, output: Operand, device: torch.device) -> Program:
     for launch in plan.alternatives:
-        _load(launch, device.index)
+        load(launch, device.index)
     return Program(
         driver.primary_context(device.index),
         b"".join(_encode_launch(launch, device.index) for launch in plan.launches),
