@@ -1,0 +1,1 @@
+"""The pruning kernels, in Triton and in CUDA C++."""

@@ -1,0 +1,19 @@
+// An item's dropped tokens, from the best score to the worst. `counts` in reference.py sizes them.
+#pragma once
+
+struct Losers {
+  const i64* order;
+  int tokens, dropped, recycled, centers;
+
+  INLINE Losers(const Arguments& a, int item) : order(a.order + item * a.tokens), tokens(a.tokens) {
+    const i64 rank = least(load(a.ranks + item), a.tokens);
+    dropped = rank < 0 ? 0 : least(int(a.prune * (tokens - rank)), tokens - 1);
+    recycled = a.center ? int(a.recycle * dropped) : 0;
+    centers = most(int(a.center * recycled), 1);
+  }
+
+  // A negative index counts back into the tokens that stay.
+  INLINE int position(int index) const {
+    return least<u64>(load(order + tokens - dropped + index), tokens - 1);
+  }
+};

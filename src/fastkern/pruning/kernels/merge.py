@@ -1,0 +1,40 @@
+"""Sums each cluster in the order of its positions, so that the result never varies."""
+
+import triton
+import triton.language as tl
+
+from fastkern.runtime.device_functions import release_successor, wait_for_predecessor
+
+
+@triton.jit
+def merge_kernel(
+    out_ptr: tl.tensor,
+    visual_ptr: tl.tensor,
+    target_ptr: tl.tensor,
+    out_strides: tl.tuple,
+    visual_strides: tl.tuple,
+    tokens: tl.int32,
+    width: tl.int32,
+    blocks: tl.int32,
+    BLOCK: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    row = tl.program_id(0) // blocks
+    item, position = row // tokens, row % tokens
+    column = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    visual_ptr += item * visual_strides[0] + column * visual_strides[2]
+    out_ptr += item * out_strides[0] + position * out_strides[1] + column * out_strides[2]
+
+    wait_for_predecessor(ARCH)
+    release_successor(ARCH)
+    # Unlike 0, -0 leaves a lone token's bits as they are.
+    total = tl.full((BLOCK,), -(2**31), tl.int32).to(tl.float32, bitcast=True)
+    for start in range(0, tokens, BLOCK):
+        other = start + tl.arange(0, BLOCK)
+        target = tl.load(target_ptr + item * tokens + other, other < tokens, other=-1)
+        members = tl.where(target == position, other, tokens)
+        member = tl.min(members)
+        while member < tokens:
+            total += tl.load(visual_ptr + member * visual_strides[1], column < width).to(tl.float32)
+            member = tl.min(tl.where(members > member, members, tokens))
+    tl.store(out_ptr, total, column < width)

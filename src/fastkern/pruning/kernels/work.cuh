@@ -1,0 +1,14 @@
+// One item's scratch memory: a symmetric matrix in fp64, and six vectors.
+#pragma once
+
+struct Work {
+  double* matrix;
+  i64 side;
+
+  INLINE Work(const Arguments& a, i64 item)
+      : matrix(a.work + item * a.side * (a.side + 6)), side(a.side) {}
+  INLINE double* row(int index) const { return matrix + index * side; }
+  INLINE double* vector(int index) const { return row(side + index); }
+};
+
+INLINE bool is_finite(double value) { return value - value == 0; }

@@ -1,0 +1,23 @@
+"""The kernels as machine code. None of this needs a GPU."""
+
+import pytest
+import torch
+
+from fastkern.pruning import ops, packing
+from tests.machine_code import check_launch, check_plan, every_gpu
+
+
+@every_gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_ops(gpu, dtype):
+    tokens, order = torch.empty(2, 40, 768, dtype=dtype), torch.zeros(2, 40, dtype=torch.int64)
+    check_plan(ops.RANK, gpu, tokens, 0.0, None)
+    check_plan(ops.SCORES, gpu, tokens, tokens, order)
+    check_plan(ops.ASSIGN, gpu, tokens, order, order[0, :2], 0.5, 0.5, 0.5, 5)
+    check_plan(ops.MERGE, gpu, tokens, order)
+
+
+@every_gpu
+@pytest.mark.parametrize(("unit", "capacity"), [(16, 16), (1, 1000)])
+def test_packing(gpu, unit, capacity):
+    check_launch(packing.blueprint(unit, capacity), gpu)
