@@ -140,7 +140,7 @@ def move_kernel(
 def _move_run(
     out_ptr: tl.tensor, source_ptr: tl.tensor, bias: tl.tensor, mask: tl.tensor, PACE: tl.constexpr
 ) -> None:
-    value = tl.reshape(tl.load(source_ptr, mask, eviction_policy=PACE[1]), out_ptr.shape)
+    value = tl.load(source_ptr, mask, eviction_policy=PACE[1])
     if bias is not None:
         value = value.to(tl.float32) + bias.to(tl.float32)
     tl.store(out_ptr, value, mask)
@@ -157,14 +157,12 @@ def line_kernel(
     lead: tl.int32,
     BLOCK: tl.constexpr,
     RUN: tl.constexpr,
-    IN_STEP: tl.constexpr,
     PACE: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
     """A move of long, dense lines that start anywhere. Blocks start at aligned output addresses.
 
-    Both pointers lie `lead` elements early, which aligns `out_ptr`. With `IN_STEP`, the source is
-    aligned wherever the output is.
+    Both pointers lie `lead` elements early, which aligns them, and share their strides.
     """
     line, block = divide(tl.program_id(0), blocks_per_line)
     line_start = lead + locate(line, walk, OUT)
@@ -172,16 +170,12 @@ def line_kernel(
     first_column = start - line_start
     lanes = tl.arange(0, BLOCK)
     out_ptr += start + lanes
-    source_ptr += (start if IN_STEP else lead + locate(line, walk, SOURCE) + first_column) + lanes
+    source_ptr += start + lanes
 
     _begin(PACE, ARCH)
     bias = None if addend_ptr is None else tl.load(addend_ptr + locate(line, walk, ADDEND))
     if first_column >= 0 and first_column + BLOCK <= length:
-        if IN_STEP:
-            _move_run(out_ptr, source_ptr, bias, None, PACE)
-        else:
-            # In a shape of its own, the load is not laid out like the wide store.
-            _move_run(out_ptr, source_ptr[None, :], bias, None, PACE)
+        _move_run(out_ptr, source_ptr, bias, None, PACE)
     else:
         column = first_column + lanes
         _move_run(out_ptr, source_ptr, bias, (column >= 0) & (column < length), PACE)

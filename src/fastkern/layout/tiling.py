@@ -71,7 +71,13 @@ def _launch(gpu: Gpu, tile: tiles.Tile, piece: Piece, other: Piece | None = None
     return Launch(kernels.move_kernel, grid, tile.warps, arguments, constants | pace)
 
 
+def _phase(piece: Piece, operand: int) -> int:
+    view = (piece.move.out, piece.move.source)[operand]
+    return (view.operand.misalignment + piece.pointers[operand].byte_offset) % MAX_ALIGNMENT
+
+
 def _has_odd_lines(piece: Piece) -> bool:
+    """Whether long lines start at odd addresses, but at the same ones on both sides."""
     out, source, *addend = piece.accesses
     return (
         piece.sides[1][-1].size >= _LONG_LINE
@@ -79,6 +85,8 @@ def _has_odd_lines(piece: Piece) -> bool:
         and all(access.densest == 1 and access.is_plain for access in (out, source))
         and not any(access.varies for access in addend)
         and piece.pointers[OUT].alignment < MAX_ALIGNMENT
+        and _phase(piece, OUT) == _phase(piece, SOURCE)
+        and all(axis.strides[OUT] == axis.strides[SOURCE] for axis in piece.sides[0])
     )
 
 
@@ -87,29 +95,25 @@ def _line_launch(gpu: Gpu, tile: tiles.Tile, piece: Piece) -> Launch:
 
     lines, (columns,) = piece.sides
     out, source = piece.pointers[:2]
-    out_phase, source_phase = (
-        (view.operand.misalignment + pointer.byte_offset) % MAX_ALIGNMENT
-        for view, pointer in ((piece.move.out, out), (piece.move.source, source))
-    )
-    in_step = out_phase == source_phase and all(a.strides[0] == a.strides[1] for a in lines)
+    out_phase = _phase(piece, OUT)
     run = MAX_ALIGNMENT // out.dtype.itemsize
     blocks_per_line = -(-(columns.size + run - 1) // tile.elements)
 
-    def early(pointer: Pointer, is_aligned: bool) -> Pointer:
-        alignment = MAX_ALIGNMENT if is_aligned else out.dtype.itemsize
-        return pointer._replace(byte_offset=pointer.byte_offset - out_phase, alignment=alignment)
+    def early(pointer: Pointer) -> Pointer:
+        return pointer._replace(
+            byte_offset=pointer.byte_offset - out_phase, alignment=MAX_ALIGNMENT
+        )
 
     arguments = {
-        "out_ptr": early(out, True),
-        "source_ptr": early(source, in_step),
+        "out_ptr": early(out),
+        "source_ptr": early(source),
         "addend_ptr": piece.addend,
         "blocks_per_line": indexing.divider(blocks_per_line),
         "walk": indexing.walk(lines),
         "length": columns.size,
         "lead": out_phase // out.dtype.itemsize,
     }
-    constants: dict[str, Any] = {"BLOCK": tile.elements, "RUN": run, "IN_STEP": in_step}
-    constants |= {"PACE": tile.pace, "ARCH": gpu.arch}
+    constants = {"BLOCK": tile.elements, "RUN": run, "PACE": tile.pace, "ARCH": gpu.arch}
     grid = (blocks_per_line * math.prod(axis.size for axis in lines), 1, 1)
     return Launch(kernels.line_kernel, grid, tile.warps, arguments, constants)
 
