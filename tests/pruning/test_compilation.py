@@ -13,7 +13,7 @@ def test_ops(gpu, dtype):
     tokens, order = torch.empty(2, 40, 768, dtype=dtype), torch.zeros(2, 40, dtype=torch.int64)
     check_plan(ops.RANK, gpu, tokens, 0.0, None)
     check_plan(ops.SCORES, gpu, tokens, tokens, order)
-    check_plan(ops.ASSIGN, gpu, tokens, order, order[0, :2], 0.5, 0.5, 0.5, 5)
+    check_plan(ops.ASSIGN, gpu, tokens, tokens.mT, order[0, :2], 0.5, 0.5, 0.5, 5)
     check_plan(ops.MERGE, gpu, tokens, order)
 
 

@@ -25,7 +25,7 @@ SCORES = _define(
 )
 ASSIGN = _define(
     planning.assign_tokens,
-    **dict.fromkeys(("visual", "order", "ranks"), "Tensor"),
+    **dict.fromkeys(("visual", "attention", "ranks"), "Tensor"),
     **dict.fromkeys(("prune_fraction", "recycle_fraction", "center_fraction"), "float"),
     neighbors="int",
 )

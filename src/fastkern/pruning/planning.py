@@ -55,6 +55,10 @@ def matrix_rank(gpu: Gpu, out: Operand, A: Operand, rtol: float, real_rows: Oper
     return Plan(launches, [reflection(_IN_REGISTERS)], 8 * batch * side * (side + _VECTORS) + 8)
 
 
+def _in_runs(operand: Operand, run: int) -> tuple[Wide, ...]:
+    return tuple(Wide(stride // run) for stride in operand.strides)
+
+
 class ScoreTile(NamedTuple):
     kept: int
     text: int
@@ -68,8 +72,8 @@ def score_tiles(gpu: Gpu, shape: tuple[int, ...], itemsize: int) -> list[ScoreTi
     """The largest tile that leaves few multiprocessors idle, then the others."""
     batch, kept, text = shape
     depth = 128 // itemsize
-    tiles = [ScoreTile(64, 64, depth, 1, 4), ScoreTile(32, 32, depth, 4, 4)]
-    tiles.append(ScoreTile(16, 16, depth, 8, 8))
+    tiles = [ScoreTile(128, 2 * depth, depth, 1, 8), ScoreTile(64, 64, depth, 1, 4)]
+    tiles.append(ScoreTile(16, 16, depth, 4, 4))
     fewest = gpu.multiprocessors // 2
     filling = (t for t in tiles if batch * divide_up(kept, t[0]) * divide_up(text, t[1]) >= fewest)
     return list(dict.fromkeys([next(filling, tiles[-1]), *tiles]))
@@ -81,18 +85,14 @@ def sparse_vision_attn(
     from fastkern.pruning.kernels.scores import scores_kernel
 
     width, run = patches.shape[2], min(patches.widest_run(), text.widest_run())
-
-    def in_runs(operand: Operand) -> tuple[Wide, ...]:
-        return tuple(Wide(stride // run) for stride in operand.strides)
-
     arguments = {
         "out_ptr": out.pointer(),
         "patch_ptr": patches.pointer(0, run),
         "text_ptr": text.pointer(0, run),
         "kept_ptr": kept.pointer(),
         "out_strides": tuple(map(Wide, out.strides)),
-        "patch_strides": in_runs(patches),
-        "text_strides": in_runs(text),
+        "patch_strides": _in_runs(patches, run),
+        "text_strides": _in_runs(text, run),
         "kept_strides": tuple(map(Wide, kept.strides)),
         "patches": Wide(patches.shape[1]),
         "kept": out.shape[1],
@@ -117,19 +117,33 @@ def assign_tokens(
     gpu: Gpu,
     out: Operand,
     visual: Operand,
-    order: Operand,
+    attention: Operand,
     ranks: Operand,
     prune: float,
     recycle: float,
     center: float,
     neighbors: int,
 ) -> Plan:
+    from fastkern.pruning.kernels.order import order_kernel, sum_kernel
+
     batch, tokens, width = visual.shape
     side = max(counts(tokens, 0, prune, recycle, center)[1], 1)
+    scores_at = 8 * batch * side * (side + _VECTORS)
+    order = scratch(torch.int32, scores_at + 8 * batch * tokens)
+
+    def per_token(kernel: Any, **own: Any) -> Launch:
+        # The alignment of these would depend on the sizes, and so compile anew.
+        own |= {"score_ptr": scratch(torch.float64, scores_at)._replace(alignment=8)}
+        grid, constants = (batch * divide_up(tokens, 32), 1, 1), {"BLOCK": 32, "ARCH": gpu.arch}
+        return Launch(kernel, grid, 4, own | {"tokens": tokens}, constants)
+
+    strides, texts = tuple(map(Wide, attention.strides)), attention.shape[1]
+    summing = per_token(sum_kernel, attention_ptr=attention.pointer(), strides=strides, texts=texts)
+    ordering = per_token(order_kernel, order_ptr=order._replace(alignment=4))
     arguments = {
         "out": out.pointer(),
         "visual": visual.pointer(),
-        "order": order.pointer(),
+        "order": order,
         "ranks": ranks.pointer(),
         "work": scratch(torch.float64),
         "side": side,
@@ -144,23 +158,24 @@ def assign_tokens(
     }
     gram = _gram("recycled_gram.cu", batch, arguments, visual.dtype)
     cluster = Launch(_KERNELS / "cluster.cu", (batch, 1, 1), 16, arguments, {})
-    return Plan([gram, cluster], scratch_bytes=8 * batch * side * (side + _VECTORS))
+    return Plan([summing, ordering, gram, cluster], [], order.byte_offset + 4 * batch * tokens)
 
 
 def merge_tokens(gpu: Gpu, out: Operand, visual: Operand, targets: Operand) -> Plan:
     from fastkern.pruning.kernels.merge import merge_kernel
 
     batch, tokens, width = visual.shape
+    run = min(out.widest_run(), visual.widest_run())
     arguments = {
-        "out_ptr": out.pointer(),
-        "visual_ptr": visual.pointer(),
+        "out_ptr": out.pointer(0, run),
+        "visual_ptr": visual.pointer(0, run),
         "target_ptr": targets.pointer(),
-        "out_strides": tuple(map(Wide, out.strides)),
-        "visual_strides": tuple(map(Wide, visual.strides)),
+        "out_strides": _in_runs(out, run),
+        "visual_strides": _in_runs(visual, run),
         "tokens": tokens,
-        "width": width,
+        "runs": width // run,
         "blocks": divide_up(width, _MERGE_BLOCK),
     }
     grid = (batch * tokens * divide_up(width, _MERGE_BLOCK), 1, 1)
-    constants = {"BLOCK": _MERGE_BLOCK, "ARCH": gpu.arch}
-    return Plan([Launch(merge_kernel, grid, 4, arguments, constants)])
+    constants = {"BLOCK": _MERGE_BLOCK, "RUN": run, "ARCH": gpu.arch}
+    return Plan([Launch(merge_kernel, grid, 1, arguments, constants)])

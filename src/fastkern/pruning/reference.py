@@ -79,7 +79,7 @@ def _centers_of(tokens: Tensor, centers: int, neighbors: int) -> Tensor:
 
 def assign_tokens(
     visual: Tensor,
-    order: Tensor,
+    attention: Tensor,
     ranks: Tensor,
     prune: float,
     recycle: float,
@@ -88,9 +88,10 @@ def assign_tokens(
 ) -> Tensor:
     """Where each token ends up: at its own position, at its cluster's centre, or `DROPPED`.
 
-    `order` lists each item's positions from the best score to the worst.
+    A token's score is the sum of its column of `attention`.
     """
     batch, tokens, _ = visual.shape
+    order = attention.sum(1, dtype=torch.float64).argsort(descending=True, stable=True)
     targets = torch.arange(tokens, device=visual.device).repeat(batch, 1)
     for item, rank in enumerate(ranks.tolist()):
         dropped, recycled, centers = counts(tokens, rank, prune, recycle, center)

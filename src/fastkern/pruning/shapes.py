@@ -81,11 +81,13 @@ def sparse_vision_attn(patch_tokens: Tensor, text_embeds: Tensor, kept_indices: 
     return Output(shape, patch_tokens.dtype, patch_tokens.device)
 
 
-def assign_tokens(visual: Tensor, order: Tensor, ranks: Tensor, *options: float) -> Output:
+def assign_tokens(visual: Tensor, attention: Tensor, ranks: Tensor, *options: float) -> Output:
     *fractions, neighbors = options
     check_tokens("visual", visual)
     shape, device = tuple(visual.shape[:2]), visual.device
-    _check_dense("order", order, Output(shape, torch.int64, device))
+    checks.check_dtype("attention", attention, MATRIX_DTYPES)
+    checks.check_device("attention", attention, device)
+    check_axes("attention", attention, batch=shape[0], text=None, visual=shape[1])
     _check_dense("ranks", ranks, Output(shape[:1], torch.int64, device))
     for name, value in zip(("prune", "recycle", "center"), fractions, strict=True):
         as_fraction(f"{name}_fraction", value)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
@@ -36,9 +35,8 @@ def select_raters(visual: Tensor, text: Tensor) -> Tensor:
         raise ValueError(f"text must have at least one token, got shape {tuple(text.shape)}")
     # The logits are unscaled, so they are large, and the softmax magnifies their rounding.
     relevance = (visual.detach().double() @ text.detach().double().mT).softmax(2).mean(1)
-    # Rounding can lift the mean of equal values above them.
-    bar = relevance.mean(1, keepdim=True) * (1 - 1e-12)
-    return ~(relevance < bar)
+    # The mean is 1 / T, and equal values may round to just below it.
+    return ~(relevance < (1 - 1e-12) / text.shape[1])
 
 
 def _check(visual: Tensor, attention: Tensor, raters: Tensor) -> None:
@@ -93,12 +91,12 @@ def prune_visual_tokens(
         attention = attention.mean(1, dtype=torch.promote_types(attention.dtype, torch.float32))
     rated = attention.where(raters[..., None], 0)
     ranks = ranks_of(rated, tolerance, raters.contiguous())
-    order = rated.sum(1, dtype=torch.float64).argsort(descending=True, stable=True).contiguous()
 
     assign, merge = (op.traced if is_dynamo_compiling() else op.eager for op in (ASSIGN, MERGE))
-    targets = assign(None, visual.detach(), order, ranks, *options)
+    targets = assign(None, visual.detach(), rated, ranks, *options)
     merged = merge(None, visual, targets)
-    survives = targets == torch.arange(visual.shape[1], device=visual.device)
-    cu_seqlens = F.pad(survives.sum(1), (1, 0)).cumsum(0, dtype=torch.int32)
-    items, positions = survives.nonzero().unbind(1)
-    return PrunedTokens(merged[items, positions], cu_seqlens, positions.contiguous())
+    batch, tokens, _ = visual.shape
+    count = torch.arange(max(tokens, batch + 1), device=visual.device)
+    items, positions = (targets == count[:tokens]).nonzero().T.contiguous()
+    cu_seqlens = torch.searchsorted(items, count[: batch + 1], out_int32=True)
+    return PrunedTokens(merged[items, positions], cu_seqlens, positions)

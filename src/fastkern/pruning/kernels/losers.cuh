@@ -2,7 +2,7 @@
 #pragma once
 
 struct Losers {
-  const i64* order;
+  const int* order;
   int tokens, dropped, recycled, centers;
 
   INLINE Losers(const Arguments& a, int item) : order(a.order + item * a.tokens), tokens(a.tokens) {
@@ -13,7 +13,5 @@ struct Losers {
   }
 
   // A negative index counts back into the tokens that stay.
-  INLINE int position(int index) const {
-    return least<u64>(load(order + tokens - dropped + index), tokens - 1);
-  }
+  INLINE int position(int index) const { return load(order + tokens - dropped + index); }
 };
