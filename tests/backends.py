@@ -18,6 +18,7 @@ def _interpret(op, out, *inputs, **options):
     if out is None:
         shape, dtype, _ = op.check(*inputs)
         out = torch.full(shape, torch.nan).to(dtype)
+    options["written"] = [i for i, name in enumerate(op.parameters, 1) if name in op.written]
     return interpreter.run(op.plan, out, *inputs, **options) if out.numel() else out
 
 
@@ -37,5 +38,6 @@ def ops_interpreted(module, enabled):
     with ExitStack() as stack:
         for op in vars(module).values():
             if enabled and isinstance(op, Op):
-                stack.enter_context(mock.patch.object(op, "eager", partial(_interpret, op)))
+                for entry in ("eager", "execute"):
+                    stack.enter_context(mock.patch.object(op, entry, partial(_interpret, op)))
         yield

@@ -22,6 +22,7 @@ from tests import emulator
 SMALL_GPU = Gpu(arch=80, multiprocessors=1, l2_bytes=2**17, shared_bytes=99 * 1024)
 
 _builder = interpreter.interpreter_builder
+_LIBRARY = ("exp", "erf", "log1p", "tanh")
 _Handle = interpreter.TensorHandle
 
 
@@ -60,6 +61,9 @@ def _inline_assembly(readable):
         if "prefetch" in text:
             _check(arguments[0].handle, arguments[1].handle, readable, "a prefetch")
             return None
+        if text[:3] in ("sin", "cos"):
+            assert not (np.abs(arguments[0].handle.data) > 3.1416).any(), "an angle is too large"
+            return _library_function(getattr(torch, text[:3]))(arguments[0])
         assert text.startswith("rcp.approx.ftz"), f"no shim for {text}"
         flushed = _library_function(lambda x: torch.where(x.abs() > 2.0**126, 0 * x.sign(), 1 / x))
         return flushed(arguments[0])
@@ -115,20 +119,22 @@ def _argument(value, slots):
     return torch.frombuffer(element, dtype=dtype)
 
 
-def _interpret(launch, slots):
+def _interpret(launch, slots, written):
     def addresses(chosen):
         tensors = [t for slot, t in slots.items() if chosen(slot) and torch.is_tensor(t)]
         return np.unique(np.concatenate([_addresses(tensor) for tensor in tensors]))
 
-    readable, writable = addresses(bool), addresses(lambda slot: slot in (0, SCRATCH_SLOT))
+    readable, writable = (
+        addresses(bool),
+        addresses(lambda slot: slot in (0, SCRATCH_SLOT, *written)),
+    )
     load, store = _builder.create_masked_load, _builder.create_masked_store
     cast = _cast_with_bf16(_builder.cast_impl)
     shims = [
         (JITFunction, "__call__", _call_interpreted),
         (tl, "multiple_of", tl.multiple_of),
         (tl, "inline_asm_elementwise", _inline_assembly(readable)),
-        (libdevice, "exp", _library_function(torch.exp)),
-        (libdevice, "erf", _library_function(torch.erf)),
+        *((libdevice, name, _library_function(getattr(torch, name))) for name in _LIBRARY),
         (_builder, "cast_impl", cast),
         (_builder, "create_dot", _dot_with_bf16(_builder.create_dot, cast)),
         (_builder, "create_masked_load", _guarded(load, 1, readable, "a load")),
@@ -144,7 +150,7 @@ def _interpret(launch, slots):
         kernel[launch.grid](**arguments, **launch.constants)
 
 
-def run(plan_function, out, *inputs, gpu=SMALL_GPU):
+def run(plan_function, out, *inputs, gpu=SMALL_GPU, written=()):
     """Plans the call, runs it and returns `out`. CUDA C++ kernels go to the emulator."""
     plan = plan_function(gpu, Operand.of(0, out), *as_operands(inputs))
     slots = dict(enumerate((out, *inputs)))
@@ -152,7 +158,7 @@ def run(plan_function, out, *inputs, gpu=SMALL_GPU):
         slots[SCRATCH_SLOT] = torch.full((plan.scratch_bytes,), 0xFF, dtype=torch.uint8)
     for position, launch in enumerate(plan.launches):
         if launch.is_cuda_cpp:
-            emulator.launch(launch, gpu.arch, slots, follows_own_launch=position > 0)
+            emulator.launch(launch, gpu.arch, slots, position > 0, also_written=written)
         else:
-            _interpret(launch, slots)
+            _interpret(launch, slots, written)
     return out

@@ -49,15 +49,15 @@ def _word(value, slots):
     return struct.pack("q", word if slot == program.NO_SLOT else word + slots[slot].data_ptr())
 
 
-def launch(planned, arch, slots, follows_own_launch, words=None):
+def launch(planned, arch, slots, follows_own_launch, words=None, also_written=()):
     """Runs in both orders of threads, which must agree. `words` replaces its arguments."""
     entry = _build(cuda_source.translation_unit(planned, arch), planned.kernel)
     words = words or b"".join(_word(value, slots) for value in compiler.parameters(planned))
     tensors = {slot: t for slot, t in slots.items() if torch.is_tensor(t) and t.numel()}
-    written = [tensors[slot] for slot in (0, SCRATCH_SLOT) if slot in tensors]
+    writable = (0, SCRATCH_SLOT, *also_written)
+    written = [tensors[slot] for slot in writable if slot in tensors]
     rights = [
-        (t, _rights(t, LOAD | STORE if slot in (0, SCRATCH_SLOT) else LOAD))
-        for slot, t in tensors.items()
+        (t, _rights(t, LOAD | STORE if slot in writable else LOAD)) for slot, t in tensors.items()
     ]
     regions = b"".join(struct.pack("3q", t.data_ptr(), len(r), r.ctypes.data) for t, r in rights)
     blocks = planned.grid[0]

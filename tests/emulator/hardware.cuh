@@ -101,6 +101,10 @@ void store(T* address, T value) {
   *address = value;
 }
 inline void store_streaming(Words<4>* address, Words<4> words) { store(address, words); }
+template <bool, class T>
+T load_once(const T* address) { return load(address); }
+template <bool, class T>
+void store_once(T* address, T value) { store(address, value); }
 inline void prefetch(const void* address) { emulator::check(address, 1, 1); }
 
 inline void wait_for_predecessor() { emulator::self().has_waited = true; }
@@ -149,6 +153,10 @@ inline u32 bits_of(float value) { return __builtin_bit_cast(u32, value); }
 inline float float_from(u32 bits) { return __builtin_bit_cast(float, bits); }
 inline double inverse(double value) { return 1 / value; }
 inline double inverse_sqrt(double value) { return 1 / sqrt(value); }
+inline float inverse(float value) { return 1 / value; }
+inline float inverse_sqrt(float value) { return 1 / sqrtf(value); }
+inline float fast_cos(float angle) { return fabsf(angle) > 3.1416f ? NAN : cosf(angle); }
+inline float fast_sin(float angle) { return fabsf(angle) > 3.1416f ? NAN : sinf(angle); }
 inline float saturate(float value, float limit) {
   return value > limit ? limit : value < -limit ? -limit : value;
 }

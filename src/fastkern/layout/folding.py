@@ -52,7 +52,9 @@ def _tile(gpu: Gpu, out: Operand, x: Operand, vector: int) -> tiles.Tile:
 def _shape(tile: tiles.Tile, columns: list[Axis], run: int, rows: int) -> tuple[int, int]:
     """Rows and columns of a tile that is `rows` high, or higher where the picture is small."""
     vectors = tile.elements // run
-    width = min(tiles.power_of_two_above(math.prod(axis.size for axis in columns)), vectors // rows)
+    width = min(
+        indexing.power_of_two_above(math.prod(axis.size for axis in columns)), vectors // rows
+    )
     return vectors // width, width
 
 

@@ -60,7 +60,3 @@ def choose_for_folding(gpu: Gpu, read: int, written: int, itemsize: int, vector:
     if tile is STREAMING and written >= read:
         return Tile(8, 8, rows=4, store_modifier=modifier)
     return Tile(8, 16, rows=1, store_modifier=modifier) if is_flood else tile
-
-
-def power_of_two_above(count: int) -> int:
-    return 1 << (count - 1).bit_length()

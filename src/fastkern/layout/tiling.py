@@ -22,7 +22,7 @@ class _Tiling(NamedTuple):
 
 
 def _shape(tile: tiles.Tile, rows: int, columns: int, transposes: bool) -> tuple[int, int]:
-    rows, columns = map(tiles.power_of_two_above, (rows, columns))
+    rows, columns = map(indexing.power_of_two_above, (rows, columns))
     if not transposes:
         width = tile.elements if rows == 1 else min(max(columns // 8, LONG_ROW), tile.elements)
     elif rows * tile.side < tile.elements:

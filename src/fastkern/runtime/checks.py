@@ -85,15 +85,19 @@ def check_contiguous(name: str, tensor: torch.Tensor) -> None:
         raise ValueError(f"{name} must be contiguous, got strides {tensor.stride()}")
 
 
+def check_offsets(name: str, offsets: torch.Tensor, device: torch.device) -> None:
+    check_is_tensor(name, offsets)
+    check_dtype(name, offsets, [torch.int32, torch.int64])
+    check_device(name, offsets, device)
+    if offsets.ndim != 1 or offsets.shape[0] == 0:
+        raise ValueError(f"{name} must have shape (batch + 1,), got {tuple(offsets.shape)}")
+
+
 def sequence_lengths(
     name: str, offsets: torch.Tensor, total: int, device: torch.device
 ) -> list[int]:
     """Of the sequences that `offsets` cuts `total` rows into. This waits for the device."""
-    check_is_tensor(name, offsets)
-    check_dtype(name, offsets, [torch.int32, torch.int64])
-    check_device(name, offsets, device)
-    if offsets.ndim != 1 or len(offsets) == 0:
-        raise ValueError(f"{name} must have shape (batch + 1,), got {tuple(offsets.shape)}")
+    check_offsets(name, offsets, device)
     values = offsets.tolist()
     lengths = [end - start for start, end in itertools.pairwise(values)]
     if values[0] != 0 or values[-1] != total or min(lengths, default=0) < 0:
@@ -121,12 +125,13 @@ def check_no_tangent(tensors: Mapping[str, torch.Tensor]) -> None:
             )
 
 
-def check_memory(tensors: Mapping[str, torch.Tensor], out_may_be: str | None) -> None:
-    """Checks real addresses: every tensor lies in its storage, and `out` shares no byte.
+def check_memory(
+    tensors: Mapping[str, torch.Tensor], out_may_be: str | None, written: Sequence[str] = ()
+) -> None:
+    """Checks real addresses: every tensor lies in its storage, and none shares a written byte.
 
     The input named `out_may_be` may be the very same view as `out`.
     """
-    out = tensors.get("out")
     for name, tensor in tensors.items():
         size = tensor.element_size()
         needed, held = memory.bytes_needed(tensor), tensor.untyped_storage().nbytes()
@@ -136,11 +141,13 @@ def check_memory(tensors: Mapping[str, torch.Tensor], out_may_be: str | None) ->
             raise ValueError(
                 f"{name} must start at a multiple of {size} bytes, got {tensor.data_ptr():#x}"
             )
-        if out is None or name == "out" or (name == out_may_be and memory.coincide(out, tensor)):
+    for target in ("out", *written):
+        if (out := tensors.get(target)) is None:
             continue
-        if memory.overlap(out, tensor):
-            raise ValueError(f"out must not overlap {name}, but they share memory")
-    if out is not None and memory.may_overlap_itself(out):
-        raise ValueError(
-            f"out must not overlap itself, got shape {tuple(out.shape)} with strides {out.stride()}"
-        )
+        for name, tensor in tensors.items():
+            is_allowed = name == target or (name == out_may_be and memory.coincide(out, tensor))
+            if not is_allowed and memory.overlap(out, tensor):
+                raise ValueError(f"{target} must not overlap {name}, but they share memory")
+        if memory.may_overlap_itself(out):
+            layout = f"shape {tuple(out.shape)} with strides {out.stride()}"
+            raise ValueError(f"{target} must not overlap itself, got {layout}")

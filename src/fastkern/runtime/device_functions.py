@@ -69,6 +69,17 @@ def fast_reciprocal(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def fast_sin(x: tl.tensor) -> tl.tensor:
+    """Within 5e-7 for x in [-π, π]."""
+    return tl.inline_asm_elementwise("sin.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+
+
+@triton.jit
+def fast_cos(x: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise("cos.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+
+
+@triton.jit
 def to_fp8_bits(x: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
     """Rounds fp32 to the nearest e4m3, ties to even. Saturates, and keeps NaN and -0."""
     # Older GPUs have no instruction for this, or none that Triton uses without rounding twice.

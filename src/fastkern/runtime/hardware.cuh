@@ -8,7 +8,7 @@
 #else
 #define CLUSTER_SHAPE
 #endif
-#define KERNEL extern "C" __global__ CLUSTER_SHAPE __launch_bounds__(BLOCK_THREADS, 1)
+#define KERNEL extern "C" __global__ CLUSTER_SHAPE __launch_bounds__(BLOCK_THREADS, BLOCKS_TOGETHER)
 #define INLINE __forceinline__
 #define UNROLL _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")
@@ -44,6 +44,26 @@ INLINE void store(T* address, T value) {
 INLINE void store_streaming(Words<4>* address, Words<4> words) {
   asm volatile("st.global.cs.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(words[0]),
                "r"(words[1]), "r"(words[2]), "r"(words[3]));
+}
+
+// With STREAMS, likewise for data that is read and written once.
+template <bool STREAMS, int N>
+INLINE Vector<float, N> load_once(const Vector<float, N>* address) {
+  if constexpr (STREAMS && N == 4) {
+    const float4 v = __ldcs(reinterpret_cast<const float4*>(address));
+    return {v.x, v.y, v.z, v.w};
+  } else if constexpr (STREAMS && N == 2) {
+    const float2 v = __ldcs(reinterpret_cast<const float2*>(address));
+    return {v.x, v.y};
+  } else {
+    return load(address);
+  }
+}
+template <bool STREAMS, int N>
+INLINE void store_once(Vector<float, N>* address, Vector<float, N> v) {
+  if constexpr (STREAMS && N == 4) __stcs(reinterpret_cast<float4*>(address), {v[0], v[1], v[2], v[3]});
+  else if constexpr (STREAMS && N == 2) __stcs(reinterpret_cast<float2*>(address), {v[0], v[1]});
+  else store(address, v);
 }
 
 // L2 is coherent, so this may precede `wait_for_predecessor`.
@@ -110,6 +130,11 @@ INLINE float float_from(u32 bits) { return __uint_as_float(bits); }
 
 INLINE double inverse(double value) { return __drcp_rn(value); }
 INLINE double inverse_sqrt(double value) { return rsqrt(value); }
+INLINE float inverse(float value) { return __fdividef(1, value); }
+INLINE float inverse_sqrt(float value) { return rsqrtf(value); }
+// Within 5e-7 for angles in [-π, π].
+INLINE float fast_cos(float angle) { return __cosf(angle); }
+INLINE float fast_sin(float angle) { return __sinf(angle); }
 INLINE double shuffle_xor(double value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
 
 // Clamps to +-limit, and keeps NaN.

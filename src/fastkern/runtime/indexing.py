@@ -22,6 +22,10 @@ def divide_up(count: int, size: int) -> int:
     return -(-count // size)
 
 
+def power_of_two_above(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
 def merge(axes: Sequence[Axis]) -> list[Axis]:
     """The same walk over the fewest axes. Axes run from outermost to innermost."""
     merged: list[Axis] = []

@@ -26,7 +26,7 @@
 
 namespace {
 
-constexpr size_t kMaxArguments = 24, kMaxKeyWords = 512, kMaxParameters = 512;
+constexpr size_t kMaxArguments = 32, kMaxKeyWords = 512, kMaxParameters = 512;
 constexpr int64_t kMaxAlignment = 16, kScratchSlot = kMaxArguments;
 constexpr int kWays = 4;
 enum KeyTag : uint64_t { kNone, kBool, kInt, kFloat, kTensor, kDistance };

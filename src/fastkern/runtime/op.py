@@ -20,7 +20,8 @@ class Op:
 
     Args:
         name: Its name in `torch.ops.fastkern`.
-        parameters: Each input's name and schema type, in order.
+        parameters: Each input's name and schema type, in order. An op that also writes to some,
+            marked `Tensor!`, takes no `out` and has no gradient. Its caller bumps their versions.
         check: Takes the inputs, raises if they are bad, and describes the output. It may look at
             tensors' metadata only, and their sizes may be symbolic.
         reference: Computes the output in plain PyTorch, for other devices and for gradients.
@@ -47,8 +48,12 @@ class Op:
         self.launcher: Launcher | None = None
         # The launcher takes this place at the first CUDA call.
         self.eager: Callable[..., torch.Tensor] = self._route
-        self._mutating = registration.define_mutating(self)
-        self._functional = registration.define_functional(self)
+        self.written = [name for name, kind in parameters.items() if kind == "Tensor!"]
+        if self.written:
+            self._functional = registration.define_updating(self)
+        else:
+            self._mutating = registration.define_mutating(self)
+            self._functional = registration.define_functional(self)
 
     def tensors(self, out: torch.Tensor | None, inputs: tuple[Any, ...]) -> dict[str, torch.Tensor]:
         """The call's tensor arguments by name."""
@@ -56,7 +61,7 @@ class Op:
         tensors = {
             name: value
             for (name, kind), value in named
-            if kind == "Tensor" or (kind == "Tensor?" and value is not None)
+            if kind in ("Tensor", "Tensor!") or (kind == "Tensor?" and value is not None)
         }
         return tensors if out is None else {"out": out, **tensors}
 
@@ -92,7 +97,7 @@ class Op:
         expected = self.check(*inputs)
         if out is not None:
             checks.check_matches("out", out, expected)
-        checks.check_memory(self.tensors(out, inputs), self.out_may_be)
+        checks.check_memory(self.tensors(out, inputs), self.out_may_be, self.written)
         if expected.device.type == "cuda":
             return self._plan_and_launch(expected, out, inputs)
         result = self.reference(*inputs)

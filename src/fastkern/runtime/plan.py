@@ -11,7 +11,7 @@ import torch
 
 MAX_ALIGNMENT = 16
 """The widest access in bytes. Plans are reused between addresses that agree modulo this."""
-SCRATCH_SLOT = 24
+SCRATCH_SLOT = 32
 """Follows the slots of the longest possible call."""
 
 
@@ -127,6 +127,8 @@ class Launch:
     cluster: int = 1
     fewest_blocks: int | None = None
     """If given, the grid is cut to what the GPU holds at once, but not below this."""
+    together: int = 1
+    """The compiler leaves a multiprocessor the registers for this many blocks."""
 
     @property
     def is_cuda_cpp(self) -> bool:
