@@ -1,5 +1,5 @@
 """Fast inference kernels for PyTorch. Importing it registers `torch.ops.fastkern`."""
 
-from fastkern import activation, codec, layout, pruning
+from fastkern import activation, codec, layout, mamba3, pruning
 
-__all__ = ["activation", "codec", "layout", "pruning"]
+__all__ = ["activation", "codec", "layout", "mamba3", "pruning"]

@@ -1,0 +1,6 @@
+"""The Mamba-3 mixer: SISO and MIMO, prefill and decode."""
+
+from fastkern.mamba3.cache import Mamba3Cache
+from fastkern.mamba3.mixer import Mamba3Mixer
+
+__all__ = ["Mamba3Cache", "Mamba3Mixer"]

@@ -1,0 +1,55 @@
+"""What a sequence leaves for its next token."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Rows = int | slice | Sequence[int] | Tensor
+
+
+@dataclass(eq=False)
+class Mamba3Cache:
+    """Indexing it copies batch rows. Iterating over it gives its four tensors."""
+
+    angle: Tensor
+    """fp32 `(batch, heads, angles)`, in [0, 2π]."""
+    ssm: Tensor
+    """fp32 `(batch, heads, headdim, d_state)`."""
+    k: Tensor
+    """`(batch, rank, heads, d_state)`: the last token's keys."""
+    v: Tensor
+    """`(batch, heads, headdim)`: the last token's values."""
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter((self.angle, self.ssm, self.k, self.v))
+
+    def clone(self) -> Mamba3Cache:
+        return Mamba3Cache(*(t.clone(memory_format=torch.contiguous_format) for t in self))
+
+    def __getitem__(self, rows: Rows) -> Mamba3Cache:
+        index = self._index(rows)
+        return Mamba3Cache(*(tensor[index].contiguous() for tensor in self))
+
+    def __setitem__(self, rows: Rows, other: Mamba3Cache) -> None:
+        index = self._index(rows)
+        if not isinstance(other, Mamba3Cache):
+            raise TypeError(f"the new rows must be a Mamba3Cache, got {type(other).__name__}")
+        wanted = [(len(index), *tensor.shape[1:]) for tensor in self]
+        if (found := [tuple(tensor.shape) for tensor in other]) != wanted:
+            raise ValueError(f"the new rows must have shapes {wanted}, got {found}")
+        for tensor, values in zip(self, other, strict=True):
+            tensor[index] = values.to(tensor, copy=True)
+
+    def _index(self, rows: Any) -> Tensor:
+        # On the CPU, a row that does not exist raises instead of ending the CUDA context.
+        chosen = torch.arange(len(self.ssm))[rows.cpu() if isinstance(rows, Tensor) else rows]
+        return chosen.reshape(-1)
+
+
+torch.export.register_dataclass(Mamba3Cache, serialized_type_name="fastkern.mamba3.Mamba3Cache")
+torch.serialization.add_safe_globals([Mamba3Cache])

@@ -1,0 +1,1 @@
+"""The Mamba-3 kernels. `FORM` is a `planning.Form` in all of them."""

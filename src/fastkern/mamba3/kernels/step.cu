@@ -1,0 +1,157 @@
+// One token of one head, in place. A warp takes eight rows of the state and a lane some rotary
+// pairs of each, so every warp works out the keys for itself. terms.py has the same terms.
+constexpr int ROWS = 8, OWN = 2 * PAIRS;
+constexpr float EPSILON = 1e-5f;
+constexpr double TAU = 6.283185307179586;
+
+struct Shared {
+  float keys[RANK][D_STATE], squares[RANK][WARPS];
+};
+
+// An absent weight is all ones.
+template <class T>
+INLINE float read(const T* first, int index) { return to_float(load(first + index)); }
+INLINE float read(const double* first, int index) { return load(first + index); }
+INLINE float read(const void*, int) { return 1; }
+
+INLINE float softplus(float x) { return most(x, 0.0f) + log1pf(expf(-fabsf(x))); }
+INLINE float sigmoid(float x) { return inverse(1 + expf(-x)); }
+
+// A lane's values are in the order of their columns. Those past the end repeat column 0.
+constexpr int member(int pair, int which) { return IS_MIMO ? which * PAIRS + pair : 2 * pair + which; }
+INLINE int pair_at(int i) { return lane_index() * PAIRS + (IS_MIMO ? i % PAIRS : i / 2); }
+INLINE bool exists(int i) { return D_STATE == 64 * PAIRS || pair_at(i) < D_STATE / 2; }
+INLINE int column(int i) {
+  const int found = IS_MIMO ? i / PAIRS * (D_STATE / 2) + pair_at(i) : lane_index() * OWN + i;
+  return exists(i) ? found : 0;
+}
+
+struct Rotation {
+  float angles[PAIRS], cos[PAIRS], sin[PAIRS];
+
+  INLINE Rotation(const float* cached, const Real* speeds, float delta) {
+    FOR(p, PAIRS) {
+      const int pair = lane_index() * PAIRS + p, at = least(pair, ANGLES - 1);
+      // In fp64, or each step would add the same rounding of 2π.
+      double turns = read(cached, at) * (1 / TAU) + tanhf(read(speeds, at)) * delta * 0.5f;
+      turns = pair < ANGLES ? turns - rint(turns) : 0;
+      angles[p] = (turns < 0 ? turns + 1 : turns) * TAU;
+      cos[p] = fast_cos(float(turns * TAU)), sin[p] = fast_sin(float(turns * TAU));
+    }
+  }
+
+  template <class Norm, class Bias>
+  INLINE void key(float (&values)[OWN], const Real* raw, const Norm* norm, const Bias* bias) const {
+    float square = 0;
+    FOR(i, OWN) values[i] = exists(i) ? read(raw, column(i)) : 0, square += values[i] * values[i];
+    const float scale = inverse_sqrt(sum_across<32>(square) * (1.0f / D_STATE) + EPSILON);
+    FOR(i, OWN) {
+      const float value = values[i] * scale * read(norm, column(i)) + read(bias, column(i));
+      values[i] = exists(i) ? value : 0;
+    }
+    FOR(p, PAIRS) {
+      const float first = values[member(p, 0)], second = values[member(p, 1)];
+      values[member(p, 0)] = first * cos[p] - second * sin[p];
+      values[member(p, 1)] = first * sin[p] + second * cos[p];
+    }
+  }
+};
+
+INLINE float of_row(float value, int row) { return float_from(shuffle_word(bits_of(value), 4 * row)); }
+
+// Lanes 4r to 4r + 3 get the warp's sum of parts[r].
+INLINE float sum_rows(float (&parts)[ROWS]) {
+  FOR(level, 3) FOR(i, 4 >> level) {
+    const bool is_upper = lane_index() & 16 >> level;
+    const float low = parts[i], high = parts[i + (4 >> level)];
+    parts[i] = (is_upper ? high : low) + shuffle_xor(is_upper ? low : high, 16 >> level);
+  }
+  return sum_across<4>(parts[0]);
+}
+
+KERNEL void step(const Arguments a) {
+  auto& shared = shared_memory<Shared>();
+  const i64 job = block_index(), sequence = u32(block_index()) / HEADS;
+  const int head = u32(block_index()) % HEADS, first_row = warp_index() * ROWS;
+  const int own_row = first_row + lane_index() / 4, channel = least(own_row, HEADDIM - 1);
+  const Real* token = a.projected + sequence * WIDTH;
+  const auto place = [&](int row, int i) {
+    return a.ssm + job * (HEADDIM * D_STATE) + (least(first_row + row, HEADDIM - 1) * D_STATE + column(i));
+  };
+  const auto cached_key = [&](int rank) { return a.k + ((sequence * RANK + rank) * HEADS + head) * D_STATE; };
+  const auto per_rank = [&](const auto* weight, int rank) {
+    return read(weight, (head * RANK + rank) * HEADDIM + channel);
+  };
+
+  // The op's own projection released this kernel after its wait, so the state is ready.
+  if (!FOLLOWS_PROJECTION) wait_for_predecessor();
+  Vector<float, RUN> state[ROWS][OWN / RUN];
+  FOR(row, ROWS) FOR(i, OWN / RUN) {
+    state[row][i] = load_once<STREAMS>(reinterpret_cast<const Vector<float, RUN>*>(place(row, i * RUN)));
+  }
+  if (FOLLOWS_PROJECTION) wait_for_predecessor();
+  release_successor();
+
+  const float z = read(token, head * HEADDIM + channel), x = read(token + X_AT, head * HEADDIM + channel);
+  const float last_x = read(a.v + job * HEADDIM, channel);
+  const float delta = softplus(read(token + DT_AT, head) + read(a.dt_bias, head));
+  const float raw_rate = read(token + A_AT, head), trap = read(token + TRAP_AT, head);
+  const float rate = SOFTPLUS ? softplus(raw_rate) : raw_rate < 0 ? inverse(1 - raw_rate) : 1 + raw_rate;
+  const float decay = expf(-delta * (rate < a.decay_floor ? a.decay_floor : rate));
+  const Rotation rotation(a.angle + job * ANGLES, token + ANGLE_AT, delta);
+  const Real* group = token + head / (HEADS / GROUPS) * D_STATE;
+
+  FOR(rank, RANK) {
+    float k[OWN], last_k[OWN];
+    FOR(i, OWN) last_k[i] = read(cached_key(rank), column(i));
+    rotation.key(k, group + B_AT + rank * GROUPS * D_STATE, a.B_norm, a.B_bias + (head * RANK + rank) * D_STATE);
+    FOR(i, OWN) if (warp_index() == 0 && exists(i)) shared.keys[rank][column(i)] = k[i];
+    const float weight = delta * per_rank(a.mimo_x, rank);
+    const float v = sigmoid(trap) * weight * x, last_v = sigmoid(-trap) * decay * weight * last_x;
+    FOR(row, ROWS) {
+      const float now = of_row(v, row), before = of_row(last_v, row);
+      FOR(i, OWN) {
+        float& entry = state[row][i / RUN][i % RUN];
+        entry = (rank ? 1 : decay) * entry + (before * last_k[i] + now * k[i]);
+      }
+    }
+  }
+
+  float gated[RANK];
+  FOR(rank, RANK) {
+    float q[OWN], parts[ROWS] = {};
+    rotation.key(q, group + C_AT + rank * GROUPS * D_STATE, a.C_norm, a.C_bias + (head * RANK + rank) * D_STATE);
+    FOR(row, ROWS) FOR(i, OWN) parts[row] += exists(i) ? state[row][i / RUN][i % RUN] * q[i] : 0;
+    const float out = sum_rows(parts) + read(a.D, head) * x * per_rank(a.mimo_x, rank);
+    const float gate = z * per_rank(a.mimo_z, rank);
+    gated[rank] = out * gate * sigmoid(gate) * per_rank(a.mimo_o, rank);
+    if (NORMALIZES) {
+      const float square = sum_across<32>(own_row < HEADDIM ? out * out / 4 : 0);
+      if (lane_index() == 0) shared.squares[rank][warp_index()] = square;
+    }
+  }
+
+  // Every warp has read the cache before any overwrites it.
+  sync_block();
+  FOR(row, ROWS) FOR(i, OWN / RUN) {
+    if (first_row + row < HEADDIM && exists(i * RUN))
+      store_once<STREAMS>(reinterpret_cast<Vector<float, RUN>*>(place(row, i * RUN)), state[row][i]);
+  }
+  float y = 0;
+  FOR(rank, RANK) {
+    float square = 0;
+    if (NORMALIZES) FOR(warp, WARPS) square += shared.squares[rank][warp];
+    y += gated[rank] * (NORMALIZES ? inverse_sqrt(square * (1.0f / HEADDIM) + EPSILON) : 1);
+  }
+  y *= read(a.norm, head * HEADDIM + channel);
+  if (own_row < HEADDIM && lane_index() % 4 == 0) {
+    store_floats<1>(a.out + job * HEADDIM + channel, &y);
+    store_floats<1>(a.v + job * HEADDIM + channel, &x);
+  }
+  for (int i = thread_index(); i < RANK * D_STATE; i += THREADS)
+    store_floats<1>(cached_key(i / D_STATE) + i % D_STATE, &shared.keys[i / D_STATE][i % D_STATE]);
+  FOR(p, PAIRS) {
+    const int pair = lane_index() * PAIRS + p;
+    if (warp_index() == 0 && pair < ANGLES) store(a.angle + job * ANGLES + pair, rotation.angles[p]);
+  }
+}

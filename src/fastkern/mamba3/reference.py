@@ -1,0 +1,107 @@
+"""All that lies between the two projections, in plain PyTorch, in fp32 or wider."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastkern.mamba3.layer import NORM_EPSILON, Layer, cache_dtypes
+from fastkern.mamba3.scan import Scan, chunked_scan
+
+State = Sequence[Tensor]
+"""A cache's four tensors."""
+# This bounds the temporaries, and keeps the sums in `_turns` exact.
+_TOKENS_AT_ONCE = 1024
+
+
+def _normalized(values: Tensor, weight: Tensor) -> Tensor:
+    return values * (values.square().mean(-1, keepdim=True) + NORM_EPSILON).rsqrt() * weight
+
+
+def _turns(start: Tensor, increments: Tensor) -> Tensor:
+    """Running sums modulo 1. The coarse parts add up exactly, and the rest stays small."""
+    coarse = (increments * 256).round() / 256
+    whole = (coarse - coarse.round()).cumsum(2)
+    total = whole - whole.round() + (increments - coarse).cumsum(2) + start[:, :, None]
+    return total - total.floor()
+
+
+def _rotated(values: Tensor, angles: Tensor, is_mimo: bool) -> Tensor:
+    pairs, axis = ((2, -1), -2) if is_mimo else ((-1, 2), -1)
+    first, second = values.unflatten(-1, pairs).unbind(axis)
+    angles = F.pad(angles, (0, first.shape[-1] - angles.shape[-1]))[..., None, :]
+    cos, sin = angles.cos(), angles.sin()
+    return torch.stack([first * cos - second * sin, first * sin + second * cos], axis).flatten(-2)
+
+
+def _mix_piece(layer: Layer, projected: Tensor, state: State, scan: Scan) -> tuple[Tensor, State]:
+    sizes, (angle, ssm, last_k, last_x) = layer.sizes, state
+    z, x, B, C, dt, a, trap, speeds = projected.to(ssm.dtype).split(list(sizes.pieces), -1)
+
+    def by_head(values: Tensor) -> Tensor:
+        return torch.unflatten(values, -1, (sizes.heads, sizes.headdim)).transpose(1, 2)
+
+    def by_rank(values: Tensor, weight: Tensor | None) -> Tensor:
+        return values[..., None, :] if weight is None else values[..., None, :] * weight[:, None]
+
+    delta = F.softplus(dt + layer.dt_bias).mT
+    rate = F.softplus(a) if layer.softplus else a.clamp(min=0) + 1 / (1 - a.clamp(max=0))
+    own, previous = delta * trap.sigmoid().mT, delta * (-trap).sigmoid().mT
+    # A token's update is counted again by the next token, with that one's coefficient.
+    later = own + F.pad(previous[..., 1:], (0, 1))
+    steps = torch.stack([-delta * rate.clamp(min=layer.A_floor).mT, own, later], -1)
+    angles = math.tau * _turns(angle / math.tau, speeds.tanh()[:, None] * delta[..., None] / 2)
+
+    def keys(raw: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        grouped = _normalized(raw.unflatten(-1, (sizes.rank, sizes.groups, -1)), weight)
+        each = grouped.permute(0, 3, 1, 2, 4).repeat_interleave(sizes.heads // sizes.groups, 1)
+        return _rotated(each + bias[:, None], angles, sizes.is_mimo)
+
+    q, k = keys(C, layer.C_norm, layer.C_bias), keys(B, layer.B_norm, layer.B_bias)
+    v = by_rank(by_head(x), layer.mimo_x)
+    last_update = by_rank(last_x[:, :, None], layer.mimo_x)[:, :, 0].mT @ last_k.transpose(1, 2)
+    out, ssm = scan(q, k, v, steps, ssm + previous[..., :1, None] * last_update, layer.chunk_size)
+
+    out = out + layer.D[:, None, None, None] * v
+    if layer.norm is not None:
+        out = _normalized(out, layer.norm.view(sizes.heads, 1, 1, -1))
+    out = out * F.silu(by_rank(by_head(z), layer.mimo_z))
+    y = (out if layer.mimo_o is None else out * layer.mimo_o[:, None]).sum(3)
+    last = angles[:, :, -1], ssm, k[:, :, -1].transpose(1, 2), by_head(x)[:, :, -1]
+    return y.transpose(1, 2).flatten(2).to(projected.dtype), last
+
+
+def mix(
+    layer: Layer, projected: Tensor, state: State | None, scan: Scan = chunked_scan
+) -> tuple[Tensor, State]:
+    """From `(batch, length, width)` and a cache to `(batch, length, inner)` and a new cache."""
+    dtypes, shapes = cache_dtypes(projected.dtype), layer.sizes.cache_shapes(projected.shape[0])
+    wide, size = dtypes[0], max(_TOKENS_AT_ONCE // layer.chunk_size, 1) * layer.chunk_size
+    layer = Layer._make(value.to(wide) if isinstance(value, Tensor) else value for value in layer)
+    state = [t.to(wide) for t in state or [projected.new_zeros(shape) for shape in shapes]]
+    results = [projected[:, :0, : layer.sizes.inner]]
+    for start in range(0, projected.shape[1], size):
+        y, state = _mix_piece(layer, projected[:, start : start + size], state, scan)
+        results.append(y)
+    dense = torch.contiguous_format
+    state = [t.to(d, copy=True, memory_format=dense) for t, d in zip(state, dtypes, strict=True)]
+    return torch.cat(results[1:] or results, 1), state
+
+
+def mix_packed(
+    layer: Layer, projected: Tensor, state: State | None, lengths: list[int] | None
+) -> tuple[Tensor, State]:
+    """`mix` for each of the packed sequences, if there are any, and whatever autocast says."""
+    with torch.autocast(projected.device.type, enabled=False):
+        if lengths is None:
+            return mix(layer, projected, state)
+        results = [
+            mix(layer, tokens, state and [tensor[i : i + 1] for tensor in state])
+            for i, tokens in enumerate(projected.split(lengths, 1))
+        ]
+    ys, states = zip(*results, strict=True)
+    return torch.cat(ys, 1), [torch.cat(parts) for parts in zip(*states, strict=True)]

@@ -1,0 +1,51 @@
+"""The chunked scan in plain PyTorch. A back end replaces this function and nothing else."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Scan = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, int], tuple[Tensor, Tensor]]
+
+
+def in_chunks(values: Tensor, chunk: int) -> Tensor:
+    """`(batch, heads, length, ...)` as `(batch, heads, chunks, chunk, ...)`, padded with zeros."""
+    padding = (0, 0) * (values.ndim - 3) + (0, -values.shape[2] % chunk)
+    return torch.unflatten(F.pad(values, padding), 2, (-1, chunk))
+
+
+def chunked_scan(
+    q: Tensor, k: Tensor, v: Tensor, steps: Tensor, state: Tensor, chunk: int
+) -> tuple[Tensor, Tensor]:
+    """With `U = v[t].T @ k[t]` and `(log_decay, own, later) = steps[t]`, each token does:
+
+        state = exp(log_decay) * state
+        out[t] = q[t] @ (state + own * U).T
+        state = state + later * U
+
+    `q` and `k` are `(batch, heads, length, rank, N)`, `v` and `out` end in P instead, `steps` is
+    `(batch, heads, length, 3)` and `state` is `(batch, heads, P, N)`. Returns `out` and the state.
+    """
+    length, rank = q.shape[2:4]
+    chunk = min(chunk, length)
+    q, k, v = (in_chunks(each, chunk).flatten(3, 4) for each in (q, k, v))
+    log_decay, own, later = in_chunks(steps, chunk).unbind(-1)
+
+    # Each span is summed by itself: a difference of running sums would lose the small ones.
+    spans = log_decay[..., None].expand(*log_decay.shape, chunk).tril(-1).cumsum(-2)
+    weights = spans.exp() * later[..., None, :]
+    mask = weights.tril(-1) + own.diag_embed()
+    scores = (q @ k.mT).unflatten(4, (chunk, rank)).unflatten(3, (chunk, rank))
+    out = (scores * mask[..., None, :, None]).flatten(5).flatten(3, 4) @ v
+
+    decays = log_decay.cumsum(-1).exp()
+    increments = (v * weights[..., -1, :].repeat_interleave(rank, -1)[..., None]).mT @ k
+    starts = []
+    for increment, decay in zip(increments.unbind(2), decays[..., -1].unbind(2), strict=True):
+        starts.append(state)
+        state = decay[..., None, None] * state + increment
+    out = out + q @ torch.stack(starts, 2).mT * decays.repeat_interleave(rank, -1)[..., None]
+    return out.unflatten(3, (chunk, rank)).flatten(2, 3)[:, :, :length], state

@@ -1,0 +1,12 @@
+import pytest
+import torch
+
+from fastkern.mamba3 import ops
+from tests.backends import BACKENDS, ops_interpreted
+
+
+@pytest.fixture(params=BACKENDS)
+def backend_device(request):
+    """The device on which the mixer takes this backend, with gradients off."""
+    with ops_interpreted(ops, request.param == "interpreter"), torch.no_grad():
+        yield "cuda" if request.param == "cuda" else "cpu"
