@@ -48,7 +48,7 @@ extern "C" const char* run(const Arguments* arguments, int blocks, const emulato
   using emulator::state;
   constexpr int MARGIN = 4096;
   // Shared memory starts as NaNs, and so do the margins, which must stay as they are.
-  alignas(16) static char shared[CLUSTER_BLOCKS][SHARED_BYTES + 2 * MARGIN];
+  alignas(32) static char shared[CLUSTER_BLOCKS][SHARED_BYTES + 2 * MARGIN];
   memset(&state, 0, sizeof state);
   emulator::arguments = arguments;
   state.regions = regions, state.region_count = region_count;

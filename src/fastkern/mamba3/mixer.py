@@ -8,6 +8,7 @@ import warnings
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as torch_module
@@ -34,7 +35,15 @@ def _weight(module: Any) -> Any:
 def _is_plain(linear: Any) -> bool:
     """Whether calling it does nothing but multiply by its weight."""
     hooked = linear._forward_hooks or linear._forward_pre_hooks or "forward" in linear.__dict__
+    hooked = hooked or torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks
     return type(linear) is nn.Linear and not hooked and linear._parameters["bias"] is None
+
+
+def _project(linear: Any, x: Tensor) -> Tensor:
+    # A module's own call costs microseconds, and only that runs its backward hooks.
+    is_direct = not torch.is_grad_enabled() and _is_plain(linear)
+    result: Tensor = F.linear(x, _weight(linear)) if is_direct else linear(x)
+    return result
 
 
 class Mamba3Mixer(nn.Module):
@@ -116,8 +125,8 @@ class Mamba3Mixer(nn.Module):
             checks.check_offsets("cu_seqlens", cu_seqlens, u.device)
             rows, cu_seqlens = cu_seqlens.shape[0] - 1, cu_seqlens.contiguous()
         state = None if cache is None else self._checked_state(cache, rows, u)
-        y, *new = self._mix(self.in_proj(u).contiguous(), cu_seqlens, state)
-        return self.out_proj(y), Mamba3Cache(*new)
+        y, *new = self._mix(_project(self._modules["in_proj"], u).contiguous(), cu_seqlens, state)
+        return _project(self._modules["out_proj"], y), Mamba3Cache(*new)
 
     def step(self, token: Tensor, cache: Mamba3Cache) -> tuple[Tensor, Mamba3Cache]:
         """Mixes `(batch, d_model)` or `(batch, 1, d_model)`, and updates `cache` in place.
@@ -136,17 +145,19 @@ class Mamba3Mixer(nn.Module):
         is_traced = is_dynamo_compiling()
         call = ops.STEP.traced if is_traced else ops.STEP.eager
         first, last = self._modules["in_proj"], self._modules["out_proj"]
-        is_observed = torch._C._is_any_autocast_enabled() or torch_module._global_forward_hooks
+        is_cast = torch._C._is_any_autocast_enabled()
         if (
             token.shape[0] <= _MOST_FUSED_ROWS
             and _is_plain(first)
             and _is_plain(last)
-            and not is_observed
+            and not is_cast
         ):
             y = call(None, *self._layer(), token, _weight(first), _weight(last), *state)
         else:
             self._checked_state(cache, token.shape[0], token)
-            y = self.out_proj(call(None, *self._layer(), self.in_proj(token), None, None, *state))
+            y = _project(
+                last, call(None, *self._layer(), _project(first, token), None, None, *state)
+            )
         if not is_traced:
             torch._C._increment_version(state)
         return y, cache
@@ -154,7 +165,7 @@ class Mamba3Mixer(nn.Module):
     def _mix(
         self, projected: Tensor, offsets: Tensor | None, state: State | None
     ) -> tuple[Tensor, ...]:
-        return ops.prefill(Layer(*self._layer()), projected, offsets, state)
+        return ops.prefill(self.sizes, self._layer(), projected, offsets, state)
 
     def _layer(self) -> tuple[Any, ...]:
         """The fields of `Layer`. Through `self.name`, each would cost half a microsecond."""

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from fastkern.mamba3 import planning, reference, shapes
-from fastkern.mamba3.layer import SCHEMA, Layer, cache_dtypes
+from fastkern.mamba3.layer import SCHEMA, Layer, Sizes, cache_dtypes
 from fastkern.mamba3.reference import State
-from fastkern.runtime import checks, registration, routing
+from fastkern.runtime import checks, registration
 from fastkern.runtime.op import Op
 
 _PREFILL_INPUTS = SCHEMA | {"projected": "Tensor", "cu_seqlens": "Tensor?"}
@@ -58,11 +58,18 @@ STEP = Op(
 )
 
 
-def _blank_cache(*inputs: Any) -> list[Tensor]:
-    layer, (projected, offsets, *_) = Layer.split(inputs)
+def _blank_cache(sizes: Sizes, projected: Tensor, offsets: Tensor | None) -> list[Tensor]:
     rows = projected.shape[0] if offsets is None else offsets.shape[0] - 1
-    kinds = zip(layer.sizes.cache_shapes(rows), cache_dtypes(projected.dtype), strict=True)
-    return [projected.new_empty(shape, dtype=dtype) for shape, dtype in kinds]
+    angle, ssm, k, v = sizes.cache_shapes(rows)
+    wide, new = cache_dtypes(projected.dtype)[0], projected.new_empty
+    return [new(angle, dtype=wide), new(ssm, dtype=wide), new(k), new(v)]
+
+
+def _with_blank_cache(inputs: tuple[Any, ...]) -> list[Any]:
+    # Inductor may pad what it passes.
+    dense = [value.contiguous() if isinstance(value, Tensor) else value for value in inputs]
+    layer, (projected, offsets, *_) = Layer.split(dense)
+    return [*dense, *_blank_cache(layer.sizes, projected, offsets)]
 
 
 def _check_offsets(*inputs: Any) -> None:
@@ -74,13 +81,14 @@ def _check_offsets(*inputs: Any) -> None:
 
 def _execute(*inputs: Any) -> tuple[Tensor, ...]:
     _check_offsets(*inputs)
-    new = _blank_cache(*inputs)
-    return PREFILL.execute(None, *inputs, *new), *new
+    every = _with_blank_cache(inputs)
+    return PREFILL.execute(None, *every), *every[-4:]
 
 
 def _fake(*inputs: Any) -> tuple[Tensor, ...]:
-    shape, dtype, device = shapes.prefill(*inputs)
-    return torch.empty(shape, dtype=dtype, device=device), *_blank_cache(*inputs)
+    every = _with_blank_cache(inputs)
+    shape, dtype, device = shapes.prefill(*every)
+    return torch.empty(shape, dtype=dtype, device=device), *every[-4:]
 
 
 _REGISTERED = registration.define_with_opaque_gradient(
@@ -89,15 +97,19 @@ _REGISTERED = registration.define_with_opaque_gradient(
 
 
 def prefill(
-    layer: Layer, projected: Tensor, offsets: Tensor | None, state: State | None
+    sizes: Sizes,
+    layer: tuple[Any, ...],
+    projected: Tensor,
+    offsets: Tensor | None,
+    state: State | None,
 ) -> tuple[Tensor, ...]:
     """What goes into the output projection, and the new cache's tensors."""
     inputs = *layer, projected, offsets, *(state or (None,) * 4)
     if not is_dynamo_compiling():
-        named = zip(_PREFILL_INPUTS, inputs, strict=True)
-        tensors = {name: value for name, value in named if isinstance(value, Tensor)}
-        if not routing.needs_dispatcher(tensors.values()):
-            return _execute(*inputs)
-        checks.check_no_tangent(tensors)
+        is_tracked = torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs)
+        if offsets is None and not is_tracked:
+            new = _blank_cache(sizes, projected, None)
+            return PREFILL.eager(None, *inputs, *new), *new
+        checks.check_no_tangent(PREFILL.tensors(None, (*inputs, *[projected] * 4)))
     results: tuple[Tensor, ...] = _REGISTERED(*inputs)
     return results

@@ -15,7 +15,7 @@ from fastkern.runtime.indexing import divide_up, power_of_two_above
 from fastkern.runtime.plan import Gpu, Launch, Operand, Plan, Pointer, Wide, scratch
 
 _STEP_KERNEL, _STEP_ROWS = Path(__file__).with_name("kernels") / "step.cu", 8
-_ANGLE_BLOCK, _TURN_TOKENS, _TURN_WARPS = 8, 256, 8
+_SCALARS = 5
 _PROJECTED_ROWS, _PROJECTED_DEPTH, _PROJECTION_WARPS = 4, 1024, 4
 
 
@@ -45,11 +45,12 @@ class Form:
     """This and the following are padded to powers of two."""
     pair_block: int
     rank_block: int
+    angle_block: int
 
     @classmethod
     def of(cls, layer: Layer) -> Form:
         sizes = layer.sizes
-        blocks = max(sizes.headdim, 16), max(sizes.d_state // 2, 16), sizes.rank
+        blocks = max(sizes.headdim, 16), max(sizes.d_state // 2, 16), sizes.rank, sizes.angles
         fields: list[Any] = [*vars(sizes).values(), layer.softplus, layer.norm is not None]
         fields += accumulate(sizes.pieces)
         return cls(*fields, *map(power_of_two_above, blocks))
@@ -63,6 +64,7 @@ class Chunking(NamedTuple):
     stages: int
     scan_warps: int
     prepare_warps: int
+    prepare_blocks: int
 
 
 def chunking(gpu: Gpu, form: Form, itemsize: int) -> Chunking:
@@ -74,15 +76,21 @@ def chunking(gpu: Gpu, form: Form, itemsize: int) -> Chunking:
         rows, channels = min(rows, 32), min(channels, 32)
     stage_bytes = itemsize * rows * (4 * form.pair_block + rows + 2 * channels)
     stages = min(max(gpu.shared_bytes // stage_bytes - itemsize // 2, 1), 3)
-    return Chunking(rows, channels, stages, 4 if form.pair_block <= 64 else 8, 8)
+    return Chunking(rows, channels, stages, 4 if form.pair_block <= 64 else 8, 8, 4 // itemsize)
 
 
-def _launch(kernel: Any, blocks: int, warps: int, available: dict[str, Any]) -> Launch:
+def coefficient_warps(form: Form, tokens: int) -> int:
+    return min(max(tokens * form.angle_block // 512, 1), 8)
+
+
+def _launch(
+    kernel: Any, blocks: int, warps: int, available: dict[str, Any], together: int = 1
+) -> Launch:
     """Gives the kernel those values that it names. Upper case marks the constants."""
     chosen = {name: available[name] for name in kernel.arg_names}
     arguments = {name: value for name, value in chosen.items() if not name.isupper()}
     constants = {name: value for name, value in chosen.items() if name.isupper()}
-    return Launch(kernel, (blocks, 1, 1), warps, arguments, constants)
+    return Launch(kernel, (blocks, 1, 1), warps, arguments, constants, together=together)
 
 
 def _pointer(operand: Operand | None) -> Pointer | None:
@@ -96,14 +104,16 @@ def _common(gpu: Gpu, layer: Layer, **operands: Operand | None) -> dict[str, Any
 
 
 def prefill(gpu: Gpu, out: Operand, *inputs: Any) -> Plan:
-    from fastkern.mamba3.kernels import gate, prepare, scan
+    from fastkern.mamba3.kernels import coefficients, gate, prepare, scan
 
     layer, (projected, offsets, *caches) = Layer.split(inputs)
     names = "angle", "ssm", "k", "v", "new_angle", "new_ssm", "new_k", "new_v"
     named = dict(zip(names, caches, strict=True))
     values = _common(gpu, layer, out=out, projected=projected, offsets=offsets, **named)
     form, dtype = values["FORM"], projected.dtype
-    rows, channels, stages, scan_warps, prepare_warps = chunking(gpu, form, dtype.itemsize)
+    rows, channels, stages, scan_warps, prepare_warps, together = chunking(
+        gpu, form, dtype.itemsize
+    )
     parts = form.head_block // channels
     sequences, length, tokens = caches[-1].shape[0], projected.shape[1], rows // form.rank_block
     slots = (
@@ -116,19 +126,24 @@ def prefill(gpu: Gpu, out: Operand, *inputs: Any) -> Plan:
         ("keys", 2 * rows * form.pair_block, dtype),
         ("scores", rows * rows, dtype),
         ("ungated", rows * form.head_block * (parts > 1), torch.float32),
-        ("turns", form.pair_block, torch.int32),
+        ("turns", form.angle_block, torch.int32),
+        ("starts", form.angle_block, torch.int32),
+        ("scalars", _SCALARS * tokens, torch.float32),
         ("decays", 1, torch.float32),
     ):
         values[f"{name}_ptr"] = scratch(kind, scratch_bytes)
-        scratch_bytes += slots * form.heads * count * kind.itemsize
+        scratch_bytes += 128 * divide_up(slots * form.heads * count * kind.itemsize, 128)
     values |= {"sequences": sequences, "length": length, "ROWS": rows, "STAGES": stages}
-    values |= {"ANGLES": _ANGLE_BLOCK, "CHUNKS": _TURN_TOKENS // tokens, "CHANNELS": channels}
-    heads = sequences * form.heads
+    values["CHANNELS"], heads = channels, sequences * form.heads
     launches = [
         _launch(
-            prepare.turns_kernel, heads * divide_up(form.angles, _ANGLE_BLOCK), _TURN_WARPS, values
+            coefficients.coefficients_kernel,
+            slots * form.heads,
+            coefficient_warps(form, tokens),
+            values,
         ),
-        _launch(prepare.prepare_kernel, slots * form.heads, prepare_warps, values),
+        _launch(coefficients.turns_kernel, heads, 4, values),
+        _launch(prepare.prepare_kernel, slots * form.heads, prepare_warps, values, together),
         _launch(scan.scan_kernel, heads * parts, scan_warps, values),
     ]
     if parts > 1:
@@ -164,10 +179,12 @@ def streams(gpu: Gpu, ssm: Operand) -> bool:
 
 def step_blocks(form: Form) -> int:
     """More blocks keep more of a streaming state in flight, but leave each fewer registers."""
-    return 1 if form.headdim > 64 or form.d_state > 128 else 2 if form.rank > 1 else 3
+    return 1 if form.headdim > 64 or form.d_state > 128 else 2
 
 
-def _update(gpu: Gpu, values: dict[str, Any], ssm: Operand, follows_projection: bool) -> Launch:
+def _update(
+    gpu: Gpu, values: dict[str, Any], ssm: Operand, step: int, follows_projection: bool
+) -> Launch:
     form = values["FORM"]
     arguments = {name[:-4]: value for name, value in values.items() if name.endswith("_ptr")}
     pairs, warps = max(form.pair_block // 32, 1), divide_up(form.headdim, _STEP_ROWS)
@@ -179,8 +196,11 @@ def _update(gpu: Gpu, values: dict[str, Any], ssm: Operand, follows_projection: 
         "FOLLOWS_PROJECTION": follows_projection,
         "STREAMS": streams(gpu, ssm),
     }
-    arguments["decay_floor"] = values["decay_floor"]
-    grid, shared_bytes = (ssm.shape[0] * form.heads, 1, 1), 4 * form.rank * (form.d_state + warps)
+    arguments |= {"token_step": step, "decay_floor": values["decay_floor"]}
+    grid, shared_bytes = (
+        (ssm.shape[0] * form.heads, 1, 1),
+        4 * form.rank * (3 * 64 * pairs + warps) + 32,
+    )
     together = step_blocks(form) if constants["STREAMS"] else 1
     return Launch(_STEP_KERNEL, grid, warps, arguments, constants, shared_bytes, together=together)
 
@@ -189,7 +209,7 @@ def step(gpu: Gpu, out: Operand, *inputs: Any) -> Plan:
     layer, (token, in_weight, out_weight, angle, ssm, k, v) = Layer.split(inputs)
     values = _common(gpu, layer, out=out, projected=token, angle=angle, ssm=ssm, k=k, v=v)
     if in_weight is None:
-        return Plan([_update(gpu, values, ssm, follows_projection=False)])
+        return Plan([_update(gpu, values, ssm, token.strides[0], follows_projection=False)])
 
     sizes, batch, dtype = layer.sizes, token.shape[0], token.dtype
     mixed_at = 16 * divide_up(batch * sizes.width * dtype.itemsize, 16)
@@ -197,7 +217,7 @@ def step(gpu: Gpu, out: Operand, *inputs: Any) -> Plan:
     values |= {"projected_ptr": projected, "out_ptr": mixed}
     launches = [
         _projection(gpu, projected, _pointer(token), token.strides, in_weight, batch),
-        _update(gpu, values, ssm, follows_projection=True),
+        _update(gpu, values, ssm, sizes.width, follows_projection=True),
         _projection(gpu, _pointer(out), mixed, (sizes.inner, 1), out_weight, batch),
     ]
     return Plan(launches, scratch_bytes=mixed_at + batch * sizes.inner * dtype.itemsize)

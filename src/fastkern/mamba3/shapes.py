@@ -88,8 +88,8 @@ def step(*inputs: Any) -> Output:
         ):
             checks.check_is_tensor(name, weight)
             checks.check_matches(name, weight, Output(shape, token.dtype, token.device))
-    else:
-        checks.check_contiguous("projected", token)
+    elif token.stride(-1) != 1:
+        raise ValueError(f"a projected token must be dense, got strides {token.stride()}")
     checks.check_shape("token", token, (*leading, taken))
     _check_dense_cache(state, sizes, token.shape[0], token)
     return Output((*leading, given), token.dtype, token.device)

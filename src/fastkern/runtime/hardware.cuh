@@ -20,7 +20,7 @@ INLINE int block_count() { return gridDim.x; }
 template <class T>
 INLINE T& shared_memory() {
   static_assert(sizeof(T) <= SHARED_BYTES, "the plan asks for too little shared memory");
-  extern __shared__ __align__(16) char bytes[];
+  extern __shared__ __align__(32) char bytes[];
   return *reinterpret_cast<T*>(bytes);
 }
 

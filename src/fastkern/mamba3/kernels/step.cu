@@ -1,11 +1,15 @@
 // One token of one head, in place. A warp takes eight rows of the state and a lane some rotary
-// pairs of each, so every warp works out the keys for itself. terms.py has the same terms.
+// pairs of each. The warps share out the keys and queries. terms.py has the same terms.
 constexpr int ROWS = 8, OWN = 2 * PAIRS;
 constexpr float EPSILON = 1e-5f;
 constexpr double TAU = 6.283185307179586;
 
+using Run = Vector<float, RUN>;
+
 struct Shared {
-  float keys[RANK][D_STATE], squares[RANK][WARPS];
+  // By lane.
+  Vector<float, OWN> last_keys[RANK][32], keys[RANK][32], queries[RANK][32];
+  float squares[RANK][WARPS];
 };
 
 // An absent weight is all ones.
@@ -41,7 +45,8 @@ struct Rotation {
   }
 
   template <class Norm, class Bias>
-  INLINE void key(float (&values)[OWN], const Real* raw, const Norm* norm, const Bias* bias) const {
+  INLINE Vector<float, OWN> key(const Real* raw, const Norm* norm, const Bias* bias) const {
+    Vector<float, OWN> values;
     float square = 0;
     FOR(i, OWN) values[i] = exists(i) ? read(raw, column(i)) : 0, square += values[i] * values[i];
     const float scale = inverse_sqrt(sum_across<32>(square) * (1.0f / D_STATE) + EPSILON);
@@ -54,6 +59,7 @@ struct Rotation {
       values[member(p, 0)] = first * cos[p] - second * sin[p];
       values[member(p, 1)] = first * sin[p] + second * cos[p];
     }
+    return values;
   }
 };
 
@@ -74,7 +80,7 @@ KERNEL void step(const Arguments a) {
   const i64 job = block_index(), sequence = u32(block_index()) / HEADS;
   const int head = u32(block_index()) % HEADS, first_row = warp_index() * ROWS;
   const int own_row = first_row + lane_index() / 4, channel = least(own_row, HEADDIM - 1);
-  const Real* token = a.projected + sequence * WIDTH;
+  const Real* token = a.projected + sequence * a.token_step;
   const auto place = [&](int row, int i) {
     return a.ssm + job * (HEADDIM * D_STATE) + (least(first_row + row, HEADDIM - 1) * D_STATE + column(i));
   };
@@ -85,9 +91,9 @@ KERNEL void step(const Arguments a) {
 
   // The op's own projection released this kernel after its wait, so the state is ready.
   if (!FOLLOWS_PROJECTION) wait_for_predecessor();
-  Vector<float, RUN> state[ROWS][OWN / RUN];
+  Run state[ROWS][OWN / RUN];
   FOR(row, ROWS) FOR(i, OWN / RUN) {
-    state[row][i] = load_once<STREAMS>(reinterpret_cast<const Vector<float, RUN>*>(place(row, i * RUN)));
+    state[row][i] = load_once<STREAMS>(reinterpret_cast<const Run*>(place(row, i * RUN)));
   }
   if (FOLLOWS_PROJECTION) wait_for_predecessor();
   release_successor();
@@ -98,60 +104,74 @@ KERNEL void step(const Arguments a) {
   const float raw_rate = read(token + A_AT, head), trap = read(token + TRAP_AT, head);
   const float rate = SOFTPLUS ? softplus(raw_rate) : raw_rate < 0 ? inverse(1 - raw_rate) : 1 + raw_rate;
   const float decay = expf(-delta * (rate < a.decay_floor ? a.decay_floor : rate));
-  const Rotation rotation(a.angle + job * ANGLES, token + ANGLE_AT, delta);
-  const Real* group = token + head / (HEADS / GROUPS) * D_STATE;
+  float x_weights[RANK], gates[RANK];
+  FOR(rank, RANK) {
+    const float gate = z * per_rank(a.mimo_z, rank);
+    x_weights[rank] = per_rank(a.mimo_x, rank);
+    gates[rank] = gate * sigmoid(gate) * per_rank(a.mimo_o, rank);
+  }
+  const float skip = read(a.D, head) * x, norm = read(a.norm, head * HEADDIM + channel);
+
+  float angles[PAIRS];
+  ROLLED for (int task = uniform_warp_index(); task < 2 * RANK; task += WARPS) {
+    const int rank = task / 2, bias_at = (head * RANK + rank) * D_STATE;
+    const Real* raw = token + (rank * GROUPS + head / (HEADS / GROUPS)) * D_STATE;
+    const Rotation rotation(a.angle + job * ANGLES, token + ANGLE_AT, delta);
+    FOR(p, PAIRS) angles[p] = rotation.angles[p];
+    if (task % 2) {
+      shared.queries[rank][lane_index()] = rotation.key(raw + C_AT, a.C_norm, a.C_bias + bias_at);
+    } else {
+      FOR(i, OWN) shared.last_keys[rank][lane_index()][i] = read(cached_key(rank), column(i));
+      shared.keys[rank][lane_index()] = rotation.key(raw + B_AT, a.B_norm, a.B_bias + bias_at);
+    }
+  }
+  // After this, nothing reads the cache.
+  sync_block();
 
   FOR(rank, RANK) {
-    float k[OWN], last_k[OWN];
-    FOR(i, OWN) last_k[i] = read(cached_key(rank), column(i));
-    rotation.key(k, group + B_AT + rank * GROUPS * D_STATE, a.B_norm, a.B_bias + (head * RANK + rank) * D_STATE);
-    FOR(i, OWN) if (warp_index() == 0 && exists(i)) shared.keys[rank][column(i)] = k[i];
-    const float weight = delta * per_rank(a.mimo_x, rank);
+    const auto k = shared.keys[rank][lane_index()], last_k = shared.last_keys[rank][lane_index()];
+    FOR(i, OWN) {
+      if (warp_index() == rank % WARPS && exists(i)) store_floats<1>(cached_key(rank) + column(i), &k[i]);
+    }
+    const float weight = delta * x_weights[rank];
     const float v = sigmoid(trap) * weight * x, last_v = sigmoid(-trap) * decay * weight * last_x;
     FOR(row, ROWS) {
       const float now = of_row(v, row), before = of_row(last_v, row);
       FOR(i, OWN) {
         float& entry = state[row][i / RUN][i % RUN];
-        entry = (rank ? 1 : decay) * entry + (before * last_k[i] + now * k[i]);
+        entry = (rank ? 1 : decay) * entry + before * last_k[i] + now * k[i];
       }
     }
   }
+  FOR(row, ROWS) FOR(i, OWN / RUN) {
+    if (first_row + row < HEADDIM && exists(i * RUN))
+      store_once<STREAMS>(reinterpret_cast<Run*>(place(row, i * RUN)), state[row][i]);
+  }
 
-  float gated[RANK];
   FOR(rank, RANK) {
-    float q[OWN], parts[ROWS] = {};
-    rotation.key(q, group + C_AT + rank * GROUPS * D_STATE, a.C_norm, a.C_bias + (head * RANK + rank) * D_STATE);
+    const auto q = shared.queries[rank][lane_index()];
+    float parts[ROWS] = {};
     FOR(row, ROWS) FOR(i, OWN) parts[row] += exists(i) ? state[row][i / RUN][i % RUN] * q[i] : 0;
-    const float out = sum_rows(parts) + read(a.D, head) * x * per_rank(a.mimo_x, rank);
-    const float gate = z * per_rank(a.mimo_z, rank);
-    gated[rank] = out * gate * sigmoid(gate) * per_rank(a.mimo_o, rank);
+    const float out = sum_rows(parts) + skip * x_weights[rank];
+    gates[rank] *= out;
     if (NORMALIZES) {
       const float square = sum_across<32>(own_row < HEADDIM ? out * out / 4 : 0);
       if (lane_index() == 0) shared.squares[rank][warp_index()] = square;
     }
   }
-
-  // Every warp has read the cache before any overwrites it.
-  sync_block();
-  FOR(row, ROWS) FOR(i, OWN / RUN) {
-    if (first_row + row < HEADDIM && exists(i * RUN))
-      store_once<STREAMS>(reinterpret_cast<Vector<float, RUN>*>(place(row, i * RUN)), state[row][i]);
-  }
+  if (NORMALIZES) sync_block();
   float y = 0;
   FOR(rank, RANK) {
     float square = 0;
     if (NORMALIZES) FOR(warp, WARPS) square += shared.squares[rank][warp];
-    y += gated[rank] * (NORMALIZES ? inverse_sqrt(square * (1.0f / HEADDIM) + EPSILON) : 1);
+    y += gates[rank] * norm * (NORMALIZES ? inverse_sqrt(square / HEADDIM + EPSILON) : 1);
   }
-  y *= read(a.norm, head * HEADDIM + channel);
   if (own_row < HEADDIM && lane_index() % 4 == 0) {
     store_floats<1>(a.out + job * HEADDIM + channel, &y);
     store_floats<1>(a.v + job * HEADDIM + channel, &x);
   }
-  for (int i = thread_index(); i < RANK * D_STATE; i += THREADS)
-    store_floats<1>(cached_key(i / D_STATE) + i % D_STATE, &shared.keys[i / D_STATE][i % D_STATE]);
   FOR(p, PAIRS) {
     const int pair = lane_index() * PAIRS + p;
-    if (warp_index() == 0 && pair < ANGLES) store(a.angle + job * ANGLES + pair, rotation.angles[p]);
+    if (warp_index() == 0 && pair < ANGLES) store(a.angle + job * ANGLES + pair, angles[p]);
   }
 }
