@@ -30,7 +30,7 @@ class Form(NamedTuple):
 
 
 def _form(width: int, values: int, parts: int = 1, turns: bool = False) -> Form:
-    return Form(values, max(width // parts // (32 * values), 4), parts, turns)
+    return Form(values, max(width // parts // (32 * values), 2 if turns else 4), parts, turns)
 
 
 def _for_latency(width: int) -> Form:

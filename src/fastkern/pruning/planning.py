@@ -72,8 +72,8 @@ def score_tiles(gpu: Gpu, shape: tuple[int, ...], itemsize: int) -> list[ScoreTi
     """The largest tile that leaves few multiprocessors idle, then the others."""
     batch, kept, text = shape
     depth = 128 // itemsize
-    tiles = [ScoreTile(128, 2 * depth, depth, 1, 8), ScoreTile(64, 64, depth, 1, 4)]
-    tiles.append(ScoreTile(16, 16, depth, 4, 4))
+    tiles = [ScoreTile(128, 128, depth, 1, 8)] if itemsize == 2 else []
+    tiles += [ScoreTile(64, 64, depth, 1, 4), ScoreTile(16, 16, depth, 4, 4)]
     fewest = gpu.multiprocessors // 2
     filling = (t for t in tiles if batch * divide_up(kept, t[0]) * divide_up(text, t[1]) >= fewest)
     return list(dict.fromkeys([next(filling, tiles[-1]), *tiles]))
