@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+from benchmarks.harness import memory
 from fastkern.mamba3 import Mamba3Cache, Mamba3Mixer
 from tests.mamba3.support import (
     MIMO,
@@ -208,3 +209,12 @@ def test_sizes_beyond_the_kernels():
     mixer = Mamba3Mixer(**SISO | {"d_state": 258}, device="cuda")
     with pytest.raises(ValueError, match="d_state must be at most 256 on CUDA, got 258"):
         mixer(tokens(mixer, 1, 1))
+
+
+@pytest.mark.gpu
+@pytest.mark.unsanitized
+def test_peak_memory():
+    mixer = Mamba3Mixer(1024, device="cuda", dtype=torch.bfloat16).requires_grad_(False)
+    u = tokens(mixer, 1, 4096)
+    mixer(u)
+    assert memory.peak_bytes(lambda: mixer(u)) <= 4 * mixer.in_proj(u).nbytes

@@ -156,3 +156,17 @@ def test_offsets_that_were_not_checked_stay_in_bounds(monkeypatch):
     with ops_interpreted(ops, True), torch.no_grad():
         y, _ = mixer(u, cu_seqlens=torch.tensor([-5, 2**40, 3, -(2**40)]))
     assert y.shape == u.shape
+
+
+@pytest.mark.parametrize("is_mimo", [False, True])
+def test_heads_that_several_programs_share(backend_device, is_mimo):
+    config = {"d_model": 40, "headdim": 80, "d_state": 32, "is_outproj_norm": True}
+    check_all_paths(make(config | {"is_mimo": is_mimo}, backend_device), 1, [9, 2, 1])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_mimo", [False, True])
+def test_a_batch_whose_state_streams(is_mimo):
+    with torch.no_grad():
+        mixer = make({"d_model": 384, "is_mimo": is_mimo}, "cuda", torch.bfloat16)
+        check_all_paths(mixer, 80, [2, 1, 2])

@@ -40,8 +40,8 @@ def _is_plain(linear: Any) -> bool:
 
 
 def _project(linear: Any, x: Tensor) -> Tensor:
-    # A module's own call costs microseconds, and only that runs its backward hooks.
-    is_direct = not torch.is_grad_enabled() and _is_plain(linear)
+    # A module's own call costs microseconds.
+    is_direct = _is_plain(linear) and not (linear._backward_hooks or linear._backward_pre_hooks)
     result: Tensor = F.linear(x, _weight(linear)) if is_direct else linear(x)
     return result
 
@@ -133,15 +133,22 @@ class Mamba3Mixer(nn.Module):
 
         It is for inference: the result has no gradient.
         """
-        if torch.is_grad_enabled():
-            with torch.no_grad():
-                return self.step(token, cache)
+        if not torch.is_grad_enabled():
+            return self._step(token, cache)
+        # `torch.no_grad()` would cost microseconds.
+        torch._C._set_grad_enabled(False)
+        try:
+            return self._step(token, cache)
+        finally:
+            torch._C._set_grad_enabled(True)
+
+    def _step(self, token: Tensor, cache: Mamba3Cache) -> tuple[Tensor, Mamba3Cache]:
         self._check_token(token, cache)
         state = cache.angle, cache.ssm, cache.k, cache.v
         if getattr(cache.ssm, "requires_grad", False):
             # These belong to a prefill's graph.
             cache.angle, cache.ssm, cache.k, cache.v = cache.clone()
-            return self.step(token, cache)
+            return self._step(token, cache)
         is_traced = is_dynamo_compiling()
         call = ops.STEP.traced if is_traced else ops.STEP.eager
         first, last = self._modules["in_proj"], self._modules["out_proj"]

@@ -15,7 +15,7 @@ from fastkern.runtime.indexing import divide_up, power_of_two_above
 from fastkern.runtime.plan import Gpu, Launch, Operand, Plan, Pointer, Wide, scratch
 
 _STEP_KERNEL, _STEP_ROWS = Path(__file__).with_name("kernels") / "step.cu", 8
-_SCALARS = 5
+_SCALARS, _PREPARE_WARPS = 5, 8
 _PROJECTED_ROWS, _PROJECTED_DEPTH, _PROJECTION_WARPS = 4, 1024, 4
 
 
@@ -63,8 +63,6 @@ class Chunking(NamedTuple):
     """Of a head, per program of the scan."""
     stages: int
     scan_warps: int
-    prepare_warps: int
-    prepare_blocks: int
 
 
 def chunking(gpu: Gpu, form: Form, itemsize: int) -> Chunking:
@@ -76,21 +74,19 @@ def chunking(gpu: Gpu, form: Form, itemsize: int) -> Chunking:
         rows, channels = min(rows, 32), min(channels, 32)
     stage_bytes = itemsize * rows * (4 * form.pair_block + rows + 2 * channels)
     stages = min(max(gpu.shared_bytes // stage_bytes - itemsize // 2, 1), 3)
-    return Chunking(rows, channels, stages, 4 if form.pair_block <= 64 else 8, 8, 4 // itemsize)
+    return Chunking(rows, channels, stages, 4 if form.pair_block <= 64 else 8)
 
 
 def coefficient_warps(form: Form, tokens: int) -> int:
     return min(max(tokens * form.angle_block // 512, 1), 8)
 
 
-def _launch(
-    kernel: Any, blocks: int, warps: int, available: dict[str, Any], together: int = 1
-) -> Launch:
+def _launch(kernel: Any, blocks: int, warps: int, available: dict[str, Any]) -> Launch:
     """Gives the kernel those values that it names. Upper case marks the constants."""
     chosen = {name: available[name] for name in kernel.arg_names}
     arguments = {name: value for name, value in chosen.items() if not name.isupper()}
     constants = {name: value for name, value in chosen.items() if name.isupper()}
-    return Launch(kernel, (blocks, 1, 1), warps, arguments, constants, together=together)
+    return Launch(kernel, (blocks, 1, 1), warps, arguments, constants)
 
 
 def _pointer(operand: Operand | None) -> Pointer | None:
@@ -111,9 +107,7 @@ def prefill(gpu: Gpu, out: Operand, *inputs: Any) -> Plan:
     named = dict(zip(names, caches, strict=True))
     values = _common(gpu, layer, out=out, projected=projected, offsets=offsets, **named)
     form, dtype = values["FORM"], projected.dtype
-    rows, channels, stages, scan_warps, prepare_warps, together = chunking(
-        gpu, form, dtype.itemsize
-    )
+    rows, channels, stages, scan_warps = chunking(gpu, form, dtype.itemsize)
     parts = form.head_block // channels
     sequences, length, tokens = caches[-1].shape[0], projected.shape[1], rows // form.rank_block
     slots = (
@@ -143,7 +137,7 @@ def prefill(gpu: Gpu, out: Operand, *inputs: Any) -> Plan:
             values,
         ),
         _launch(coefficients.turns_kernel, heads, 4, values),
-        _launch(prepare.prepare_kernel, slots * form.heads, prepare_warps, values, together),
+        _launch(prepare.prepare_kernel, slots * form.heads, _PREPARE_WARPS, values),
         _launch(scan.scan_kernel, heads * parts, scan_warps, values),
     ]
     if parts > 1:
@@ -179,7 +173,7 @@ def streams(gpu: Gpu, ssm: Operand) -> bool:
 
 def step_blocks(form: Form) -> int:
     """More blocks keep more of a streaming state in flight, but leave each fewer registers."""
-    return 1 if form.headdim > 64 or form.d_state > 128 else 2
+    return 1 if form.headdim > 64 or form.d_state > 128 or form.rank > 4 else 3
 
 
 def _update(

@@ -10,7 +10,6 @@ import torch
 
 from fastkern.runtime.plan import Launch, Pointer, Wide
 
-_REGISTERS = 2**16
 _POINTER_TYPES = {
     torch.float16: "*fp16",
     torch.bfloat16: "*bf16",
@@ -28,7 +27,6 @@ class Variant(NamedTuple):
 
     kernel: Any
     warps: int
-    together: int
     types: tuple[tuple[str, Any], ...]
     alignments: tuple[tuple[str, int], ...]
     constants: tuple[tuple[str, Any], ...]
@@ -40,7 +38,6 @@ class Variant(NamedTuple):
         return cls(
             launch.kernel,
             launch.warps,
-            launch.together,
             tuple((name, _triton_type(value)) for name, value in arguments),
             tuple((name, p.alignment) for name, p in arguments if isinstance(p, Pointer)),
             tuple((launch.constants | absent).items()),
@@ -106,10 +103,7 @@ def compile_variant(variant: Variant, arch: int) -> Any:
             for name, alignment in variant.alignments
         },
     )
-    options = {"num_warps": variant.warps}
-    if variant.together > 1:
-        options["maxnreg"] = _REGISTERS // (32 * variant.warps * variant.together)
-    compiled = triton.compile(source, GPUTarget("cuda", arch, 32), options)
+    compiled = triton.compile(source, GPUTarget("cuda", arch, 32), {"num_warps": variant.warps})
     if compiled.metadata.global_scratch_size or compiled.metadata.profile_scratch_size:
         raise NotImplementedError(f"{compiled.name} needs scratch memory from Triton's launcher")
     return compiled

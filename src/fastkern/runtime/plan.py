@@ -123,7 +123,7 @@ class Launch:
     arguments: dict[str, Any]
     constants: dict[str, Any]
     shared_bytes: int = 0
-    """This and the next two are for CUDA C++ alone."""
+    """This and the following are for CUDA C++ alone."""
     cluster: int = 1
     fewest_blocks: int | None = None
     """If given, the grid is cut to what the GPU holds at once, but not below this."""
