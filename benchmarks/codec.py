@@ -8,7 +8,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,13 +16,14 @@ from benchmarks import codec_peers, codec_truth
 from benchmarks.harness import peers, suite
 from benchmarks.harness.case import (
     COMPILED,
-    DTYPES,
     FLOOR,
     Binder,
     Calls,
     Case,
     Inputs,
+    NamedCase,
     Unsupported,
+    choose,
     find_op,
 )
 from benchmarks.harness.errors import Errors, Truth
@@ -54,34 +54,13 @@ CPU_KERNELS = (
 CPU_ENCODINGS = tuple(f"encode 128x2048 {bits}bit" for bits in BITS)
 
 
-@dataclass(frozen=True)
-class _Codec(Case):
+class _Codec(NamedCase):
     family = "codec"
-    name: str
-
-    @property
-    def op(self) -> str:
-        return self.name.split()[0]
-
-    @property
-    def key(self) -> tuple[str, ...]:
-        return (self.name,)
-
-    @property
-    def size(self) -> tuple[int, ...]:
-        return tuple(map(int, self.name.split()[1].split("x")))
+    default_dtype = torch.float16
 
     @property
     def bits(self) -> int:
-        return int(self.name.split()[2].removesuffix("bit"))
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return DTYPES.get(self.name.split()[2], torch.float16)
-
-    def normal(self, device: torch.device, *shape: int) -> torch.Tensor:
-        generator = torch.Generator(device).manual_seed(1)
-        return torch.randn(shape, generator=generator, device=device, dtype=self.dtype)
+        return int(self.variant.removesuffix("bit"))
 
     def packed(self, device: torch.device, rows: int, columns: int) -> Inputs:
         generator = torch.Generator(device).manual_seed(0)
@@ -226,18 +205,9 @@ def named(name: str) -> Case:
     return (Decoding, Transform, Product, Encoding)[OPS.index(name.split()[0])](name)
 
 
-def compare_cases(
-    full: bool,
-    on_gpu: bool,
-    dtypes: Sequence[str] | None,
-    ops: Sequence[str] | None,
-    *grid: Sequence[int] | None,
-) -> list[Case]:
-    """The cases for `benchmarks.compare`. They are no grid, so any given axis selects none."""
+def compare_cases(full: bool, on_gpu: bool, *filters: Any) -> Sequence[Case]:
     names = GPU_KERNELS + GPU_PRODUCTS + GPU_ENCODINGS if on_gpu else CPU_KERNELS + CPU_ENCODINGS
-    cases = [named(name) for name in names + ("encode 8192x8192 4bit",) * (full and on_gpu)]
-    wanted = [DTYPES[name] for name in dtypes or DTYPES]
-    return [] if any(grid) else [c for c in cases if c.op in (ops or OPS) and c.dtype in wanted]
+    return choose(map(named, names + ("encode 8192x8192 4bit",) * (full and on_gpu)), *filters)
 
 
 class _Recorded:

@@ -13,12 +13,18 @@ from typing import TypeVar
 
 import torch
 
-from benchmarks import activation, codec, layout
+from benchmarks import activation, codec, layout, mamba3, pruning
 from benchmarks.harness import backend, contest, gate, machine, plot, report
 from benchmarks.harness.case import DTYPES, OURS, Case
 from benchmarks.harness.progress import with_progress
 
-FAMILIES = {"activation": activation, "layout": layout, "codec": codec}
+FAMILIES = {
+    "activation": activation,
+    "layout": layout,
+    "codec": codec,
+    "pruning": pruning,
+    "mamba3": mamba3,
+}
 _Item = TypeVar("_Item")
 
 

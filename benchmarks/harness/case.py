@@ -5,7 +5,8 @@ from __future__ import annotations
 import importlib
 import importlib.util
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -27,8 +28,12 @@ class Calls(NamedTuple):
     with_out: Call | None = None
     waits: bool = False
     """Whether it waits for the GPU, so that no CUDA graph can hold it."""
+    verified: Call | None = None
+    """What to check instead, if the timed call depends on those before it."""
 
     def each(self) -> list[Call]:
+        if self.verified:
+            return [self.verified]
         return [self.allocating, self.with_out] if self.with_out else [self.allocating]
 
 
@@ -53,6 +58,8 @@ class Case(ABC):
     op: str
     is_cold = False
     """Whether users meet the inputs outside L2, as they do weights."""
+    has_latency = False
+    """Whether users wait for each call, as a decoding loop does."""
 
     @property
     @abstractmethod
@@ -97,6 +104,11 @@ class Case(ABC):
     def accepts(self, errors: Errors, inputs: Inputs, truth: Truth) -> bool:
         """Whether fastkern's errors are within its tolerance."""
 
+    def accepts_peer(self, errors: Errors, truth: Truth) -> bool:
+        """Peers may round twice or lose the tails, but must compute the same op."""
+        # The lower limit admits the hardware's tanh in fp32; the upper one keeps fp8 honest.
+        return errors.relative_l2 <= min(max(2 * torch.finfo(truth.dtype).eps, 1e-3), 0.05)
+
     @abstractmethod
     def ours(self, inputs: Inputs) -> Calls: ...
 
@@ -111,3 +123,46 @@ class Case(ABC):
     @abstractmethod
     def yardsticks(self) -> dict[str, Binder]:
         """Timed but not verified. `FLOOR` is a plain torch kernel that moves the same bytes."""
+
+
+@dataclass(frozen=True)
+class NamedCase(Case):
+    """Its one asv parameter reads like `fwht 1x2048 fp32`: the op, the size and a variant."""
+
+    name: str
+    default_dtype: ClassVar[torch.dtype] = torch.float32
+
+    @property
+    def op(self) -> str:
+        return self.name.split()[0]
+
+    @property
+    def key(self) -> tuple[str, ...]:
+        return (self.name,)
+
+    @property
+    def size(self) -> tuple[int, ...]:
+        return tuple(map(int, self.name.split()[1].split("x")))
+
+    @property
+    def variant(self) -> str:
+        return self.name.split()[2]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES.get(self.name.split()[-1], self.default_dtype)
+
+    def normal(self, device: torch.device, *shape: int, seed: int = 1) -> torch.Tensor:
+        generator = torch.Generator(device).manual_seed(seed)
+        return torch.randn(shape, generator=generator, device=device, dtype=self.dtype)
+
+
+def choose(
+    cases: Iterable[NamedCase],
+    dtypes: Sequence[str] | None,
+    ops: Sequence[str] | None,
+    *grid: Sequence[int] | None,
+) -> list[NamedCase]:
+    """By `compare`'s filters. Named cases form no grid, so any given axis selects none."""
+    wanted = [DTYPES[name] for name in dtypes or DTYPES]
+    return [c for c in cases if not any(grid) and c.op in (ops or [c.op]) and c.dtype in wanted]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import statistics
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -10,11 +11,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from benchmarks.harness import bare, errors, memory, peers, timers
+from benchmarks.harness import bare, errors, memory, timers
 from benchmarks.harness.case import EAGER, FLOOR, OURS, Binder, Calls, Case, Inputs, Unsupported
 from benchmarks.harness.errors import Errors, Truth
 
-GPU, WALL, WALL_WITH_OUT = "gpu", "wall", "wall_with_out"
+GPU, WALL, WALL_WITH_OUT, LATENCY = "gpu", "wall", "wall_with_out", "latency"
 OK, WRONG, ABSENT, UNSUPPORTED = "ok", "wrong", "absent", "unsupported"
 
 
@@ -85,7 +86,7 @@ def _verify(row: Row, calls: Calls, case: Case, inputs: Inputs, truth: Truth) ->
         if row.name == OURS:
             is_right = case.accepts(row.errors, inputs, truth)
         else:
-            is_right = peers.is_plausible(row.errors, truth.dtype)
+            is_right = case.accepts_peer(row.errors, truth)
         if not is_right:
             row.status = WRONG
             return
@@ -145,4 +146,13 @@ def run(case: Case, settings: Settings) -> Outcome:
         taken = timers.interleave(clocks, settings.warmup, settings.iters)
         for (name, clock), samples in taken.items():
             rows[name].timings[clock] = Timing.of(samples)
+    if case.has_latency and device.type != "cpu":
+        count = timers.CALLS_PER_LATENCY
+        batches = {
+            name: functools.partial(timers.latencies, calls.allocating, device, count)
+            for name, calls in entered.items()
+            if calls
+        }
+        for name, lists in timers.interleave(batches, settings.warmup, settings.iters).items():
+            rows[name].timings[LATENCY] = Timing.of(list(itertools.chain(*lists)))
     return Outcome(case, rows)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 from benchmarks.harness import bare
@@ -20,15 +21,17 @@ def _medians(outcome: Outcome, clock: str) -> dict[str, float]:
 
 
 def _slower_than_pytorch(outcome: Outcome) -> Iterator[str]:
-    if outcome.rows[EAGER].status == UNSUPPORTED:
-        return
+    rivals = [outcome.rows[name] for name in (EAGER, COMPILED) if name in outcome.rows]
+    rivals = [row for row in rivals if row.status != UNSUPPORTED]
     for clock in (WALL, GPU):
         times = _medians(outcome, clock)
         if OURS not in times or times[OURS] <= _OF_FLOOR * times.get(FLOOR, 0):
             continue
-        if missing := [name for name in (EAGER, COMPILED) if name not in times]:
+        # A rival that waits for the GPU has no GPU time.
+        best = min((times[row.name] for row in rivals if row.name in times), default=math.inf)
+        if missing := [row.name for row in rivals if not row.timings]:
             yield f"no {clock} time for {' or '.join(missing)}"
-        elif (share := times[OURS] / min(times[EAGER], times[COMPILED])) > _OF_PYTORCH:
+        elif (share := times[OURS] / best) > _OF_PYTORCH:
             yield f"{clock} time is {share:.2f}x PyTorch's and above the floor"
 
 

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from benchmarks.harness.case import Calls, Inputs
-from benchmarks.harness.errors import Errors
 
 
 @functools.cache
@@ -42,9 +41,3 @@ def negation(bytes_moved: int, like: torch.Tensor) -> Calls:
     first, out = (like.new_empty(bytes_moved // (2 * like.itemsize)).normal_() for _ in range(2))
     neg = torch.neg
     return Calls(lambda: neg(first), lambda: neg(first, out=out))
-
-
-def is_plausible(errors: Errors, dtype: torch.dtype) -> bool:
-    """The test for peers, who may round twice or lose the tails, but must compute the same op."""
-    # The lower limit admits the hardware's tanh in fp32; the upper one keeps fp8 honest.
-    return errors.relative_l2 <= min(max(2 * torch.finfo(dtype).eps, 1e-3), 0.05)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import multiprocessing
 import os
 import traceback
@@ -32,6 +34,7 @@ class Record(NamedTuple):
     failure: str = ""
     wall_seconds: list[float] | None = None
     metrics: dict[str, float] | None = None
+    latencies: list[list[float]] | None = None
 
 
 Records = dict[tuple[str, ...], Record]
@@ -52,6 +55,14 @@ def _gpu_seconds(case: Case, inputs: Inputs, ours: Calls, device: torch.device) 
     return [clock() for _ in range(SAMPLES)]
 
 
+def _cpu_ratios(case: Case, inputs: Inputs, ours: Calls) -> list[float] | None:
+    for bind in filter(None, (case.eager, case.yardsticks().get(FLOOR))):
+        with contextlib.suppress(Unsupported):
+            other = bind(inputs).allocating
+            return [timers.cpu_ratio(ours.allocating, other) for _ in range(SAMPLES)]
+    return None
+
+
 def record_case(case: Case, device: torch.device) -> Record:
     inputs = case.inputs(device)
     ours, truth = case.ours(inputs), case.truth(inputs)
@@ -64,12 +75,12 @@ def record_case(case: Case, device: torch.device) -> Record:
     if not accepted:
         return record._replace(failure=f"out of tolerance: {found}")
     if device.type == "cpu":
-        try:
-            eager = case.eager(inputs).allocating
-        except Unsupported:
-            return record
-        ratios = [timers.cpu_ratio(ours.allocating, eager) for _ in range(SAMPLES)]
-        return record._replace(wall_ratio=ratios)
+        return record._replace(wall_ratio=_cpu_ratios(case, inputs, ours))
+    if case.has_latency:
+        batch = functools.partial(
+            timers.latencies, ours.allocating, device, timers.CALLS_PER_LATENCY
+        )
+        record = record._replace(latencies=[batch() for _ in range(SAMPLES)])
     record = record._replace(peak_bytes=memory.peak_bytes(ours.allocating))
     if ours.waits:
         clock = timers.wall_clock(ours.allocating, device)

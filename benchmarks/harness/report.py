@@ -11,6 +11,7 @@ from benchmarks.harness.case import FLOOR, OURS, Case
 from benchmarks.harness.contest import (
     ABSENT,
     GPU,
+    LATENCY,
     OK,
     UNSUPPORTED,
     WALL,
@@ -21,7 +22,7 @@ from benchmarks.harness.contest import (
     Timing,
 )
 
-CLOCK_TITLES = {GPU: "GPU", WALL: "wall", WALL_WITH_OUT: "wall out="}
+CLOCK_TITLES = {GPU: "GPU", WALL: "wall", WALL_WITH_OUT: "wall out=", LATENCY: "latency"}
 
 
 def main_clock(row: Row) -> str:
@@ -100,6 +101,7 @@ def summary(outcomes: Sequence[Outcome]) -> Iterator[str]:
     for title, chosen, clock in (
         ("GPU time", outcomes, GPU),
         ("wall time", outcomes, WALL),
+        ("latency", outcomes, LATENCY),
         ("wall time, launch-bound cases", launch_bound, WALL),
         ("wall time with out=, launch-bound cases", launch_bound, WALL_WITH_OUT),
     ):

@@ -14,6 +14,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
+import numpy as np
 import torch
 
 from benchmarks.harness import errors, machine, recording, timers
@@ -85,7 +86,7 @@ class Verdict(Benchmark):
         return 1 if self.record.accepted else None
 
 
-class _Tracks(Verdict):
+class ErrorTracks(Verdict):
     @in_unit("1 + ULP")
     def track_error(self, *_: Any) -> float:
         """The worst error against float64. The 1 keeps ratios finite for exact results."""
@@ -101,12 +102,12 @@ class _GpuMemory(Verdict):
         return self.record.peak_bytes
 
 
-class PortableTracks(_Tracks):
+class CpuTimeTracks(Verdict):
     device_type = "cpu"
 
     @in_unit("ratio^0.25")
     def track_damped_wall_ratio(self, *_: Any) -> Samples | None:
-        """Wall time over that of eager PyTorch, as its fourth root.
+        """Wall time over that of eager PyTorch, or else of the floor, as its fourth root.
 
         On shared cores the ratio itself moves by up to 1.4x between runs. The root turns asv's
         one threshold of 1.1x into 1.46x.
@@ -114,13 +115,19 @@ class PortableTracks(_Tracks):
         return _samples([round(ratio**0.25, 4) for ratio in self.record.wall_ratio or ()])
 
 
-class AllocatingGpuTracks(_Tracks, _GpuMemory):
-    """For calls that take no `out`."""
+class PortableTracks(ErrorTracks, CpuTimeTracks):
+    pass
 
+
+class GpuTimeTracks(_GpuMemory):
     @in_unit("seconds")
     def track_gpu_time(self, *_: Any) -> Samples | None:
         """Time per call, replayed from a CUDA graph. L2 is warm unless the case is of weights."""
         return _samples(self.record.gpu_seconds)
+
+
+class AllocatingGpuTracks(ErrorTracks, GpuTimeTracks):
+    """For calls that take no `out`."""
 
     @in_unit("ratio")
     def track_wall_ratio(self, *_: Any) -> Samples | None:
@@ -142,6 +149,21 @@ class WaitingGpuTracks(_GpuMemory):
     def track_wall_time(self, *_: Any) -> Samples | None:
         """Wall time per call."""
         return _samples(self.record.wall_seconds)
+
+
+class LatencyTracks(Verdict):
+    def _percentile(self, percent: int) -> Samples | None:
+        return _samples([np.percentile(run, percent).item() for run in self.record.latencies or ()])
+
+    @in_unit("seconds")
+    def track_median_latency(self, *_: Any) -> Samples | None:
+        """Of single calls, each with its own synchronise."""
+        return self._percentile(50)
+
+    @in_unit("seconds")
+    def track_p95_latency(self, *_: Any) -> Samples | None:
+        """Of single calls, each with its own synchronise."""
+        return self._percentile(95)
 
 
 @functools.cache

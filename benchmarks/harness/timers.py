@@ -20,19 +20,21 @@ Clock = Callable[[], float]
 Key = TypeVar("Key", bound=Hashable)
 
 CALLS_PER_GRAPH = 20
+CALLS_PER_LATENCY = 32
 _WALL_SAMPLE_SECONDS = 1e-3
 _SLOW_CALL_SECONDS = 2e-3
 _GPU_SAMPLE_SECONDS = 2e-4
 _MOST_REPLAYS = 10
-_CPU_PAIRS = 15
+_CPU_PAIRS, _CPU_SAMPLE_SECONDS = 15, 0.05
 # About 0.15 ms: the host queues a whole sample meanwhile, so the GPU never waits for it.
 _HEAD_START_CYCLES = 300_000
 _L2_MULTIPLE = 3
 
 
 def synchronize(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
+    # Without an argument, which would cost microseconds to parse.
+    if device.type != "cpu":
+        getattr(torch, device.type).synchronize()
 
 
 def wall_clock(call: Call, device: torch.device) -> Clock:
@@ -54,6 +56,17 @@ def wall_clock(call: Call, device: torch.device) -> Clock:
     return functools.partial(measure, max(fewest, round(_WALL_SAMPLE_SECONDS / estimate)))
 
 
+def latencies(call: Call, device: torch.device, count: int) -> list[float]:
+    """Single calls, each with its own synchronise."""
+    taken = []
+    for _ in range(count + 1):
+        start = time.perf_counter()
+        call()
+        synchronize(device)
+        taken.append(time.perf_counter() - start)
+    return taken[1:]
+
+
 def steady_cpu() -> None:
     """One thread, and a heap that never shrinks: page faults would otherwise vary by process."""
     torch.set_num_threads(1)
@@ -65,8 +78,9 @@ def steady_cpu() -> None:
 
 def cpu_ratio(first: Call, second: Call) -> float:
     """The time of `first` over that of `second`. Single calls alternate, to outvote preemption."""
-    ratios = []
-    for _ in range(_CPU_PAIRS):
+    ratios: list[float] = []
+    deadline = time.perf_counter() + _CPU_SAMPLE_SECONDS
+    while len(ratios) < _CPU_PAIRS and (not ratios or time.perf_counter() < deadline):
         start = time.perf_counter()
         first()
         middle = time.perf_counter()
@@ -87,9 +101,12 @@ def _capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
     torch.cuda.synchronize()
     with torch.cuda.stream(_capture_stream()):
         calls[0]()
+        # Twenty calls of a slow rival would add minutes and no precision.
+        is_slow = min(latencies(calls[0], torch.device("cuda"), 2)) > _SLOW_CALL_SECONDS
+        graph.count = 1 if is_slow else CALLS_PER_GRAPH
         graph.capture_begin()
         try:
-            for call in itertools.islice(itertools.cycle(calls), CALLS_PER_GRAPH):
+            for call in itertools.islice(itertools.cycle(calls), graph.count):
                 call()
         finally:
             graph.capture_end()
@@ -106,14 +123,14 @@ def _replay(graph: torch.cuda.CUDAGraph, prepare: Call, replays: int) -> float:
         graph.replay()
     end.record()
     end.synchronize()
-    return start.elapsed_time(end) * 1e-3 / (replays * CALLS_PER_GRAPH)
+    return start.elapsed_time(end) * 1e-3 / (replays * graph.count)
 
 
 def warm_gpu_clock(call: Call) -> Clock:
     """The call replayed from a CUDA graph, with its data in L2 as far as it fits."""
     graph = _capture([call])
     sample = functools.partial(_replay, graph, graph.replay)
-    replays = math.ceil(_GPU_SAMPLE_SECONDS / (sample(1) * CALLS_PER_GRAPH))
+    replays = math.ceil(_GPU_SAMPLE_SECONDS / (sample(1) * graph.count))
     return functools.partial(sample, min(replays, _MOST_REPLAYS))
 
 

@@ -26,30 +26,13 @@ RELEASED = {
     "layout.GpuLoop": (["time_100_calls"], [LAYOUT_CASES["GpuLoop"], ["bf16"]]),
     "layout.PortableCpu": (CPU_TRACKS, [LAYOUT_CASES["PortableCpu"], ["bf16"]]),
 }
-CODEC_CASES = json.loads(Path(__file__).with_name("codec_cases.json").read_text())
-ENCODER_TRACKS = ["track_reconstruction_error", "track_within_tolerance"]
-RELEASED |= {
-    f"codec.{name}": (tracks, [CODEC_CASES[name]])
-    for name, tracks in {
-        "Gpu": GPU_TRACKS,
-        "GpuProduct": GPU_TRACKS[:-1],
-        "GpuEncoder": [*ENCODER_TRACKS, "track_wall_time", "track_peak_memory"],
-        "PortableCpu": CPU_TRACKS,
-        "CpuEncoder": ENCODER_TRACKS,
-    }.items()
-}
+NAMED_CASES = json.loads(Path(__file__).with_name("named_cases.json").read_text())
+RELEASED |= {name: (each["tracks"], [each["cases"]]) for name, each in NAMED_CASES.items()}
 
-MEASURING = [
-    "activation.py",
-    "layout.py",
-    "codec.py",
-    "codec_truth.py",
-    "harness/errors.py",
-    "harness/memory.py",
-    "harness/recording.py",
-]
-MEASURING += ["harness/suite.py", "harness/timers.py"]
-REVIEWED = ("1", "aec77e4c16cd")
+MEASURING = [f"{family}.py" for family in ("activation", "layout", "codec", "pruning", "mamba3")]
+MEASURING += [f"{family}_truth.py" for family in ("codec", "pruning", "mamba3")]
+MEASURING += [f"harness/{name}.py" for name in ("errors", "memory", "recording", "suite", "timers")]
+REVIEWED = ("1", "4eafdf3ee9ab")
 
 
 def test_released_series_keep_their_names():

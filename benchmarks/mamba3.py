@@ -1,0 +1,210 @@
+"""The Mamba-3 mixer: its cases and its asv classes.
+
+A case is named by its mode, batch x length, and its kind. Every parameter is randomised.
+"""
+
+from __future__ import annotations
+
+import importlib
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from benchmarks import mamba3_truth
+from benchmarks.harness import peers, suite
+from benchmarks.harness.case import (
+    FLOOR,
+    Binder,
+    Calls,
+    Case,
+    Inputs,
+    NamedCase,
+    Unsupported,
+    choose,
+    find_op,
+)
+from benchmarks.harness.errors import Errors, Truth
+
+OPS = ("prefill", "compiled_prefill", "decode")
+KINDS = {"SISO": {"chunk_size": 64}, "MIMO": {"is_mimo": True, "mimo_rank": 4, "chunk_size": 16}}
+LAYER = {"d_model": 1024, "d_state": 128, "headdim": 64}
+MOST_ERROR = {torch.bfloat16: 6e-3, torch.float32: 1e-5}
+"""Relative L2. In bf16, rounding the projections' results alone costs more than half of this."""
+_PROMPT = 64
+
+LENGTHS = (64, 256, 512, 1024, 4096)
+PREFILLS = tuple(f"{op} 1x{n} {kind}" for op in OPS[:2] for kind in KINDS for n in LENGTHS)
+DECODES = tuple(f"decode {size} {kind}" for size in ("1x32", "64x4") for kind in KINDS)
+FP32 = tuple(f"prefill 1x256 {kind} fp32" for kind in KINDS)
+CPU_PREFILLS = tuple(f"prefill 1x64 {kind} fp32" for kind in KINDS)
+CPU_DECODES = tuple(f"decode 1x32 {kind} fp32" for kind in KINDS)
+
+
+class _Mamba3(NamedCase):
+    family = "mamba3"
+    default_dtype = torch.bfloat16
+    has_latency = True
+
+    def layer(self, device: torch.device) -> nn.Module:
+        options = LAYER | KINDS[self.variant] | {"a_activation": "heavy_tail", "dtype": self.dtype}
+        mixer = find_op(self.family, "Mamba3Mixer")(**options)
+        return mamba3_truth.randomize(mixer).requires_grad_(False).to(device)
+
+    def exact(self, mixer: nn.Module, u: Tensor) -> Truth:
+        values = mamba3_truth.recurrence(mixer.state_dict(), u)[0][:, -self.size[1] :]
+        # Every output sums many terms, so a small one has the error of a typical one.
+        typical = values.square().mean().sqrt().item()
+        return Truth(values, self.dtype, typical * torch.finfo(self.dtype).eps)
+
+    def metrics(self, result: Any, errors: Errors) -> dict[str, float]:
+        return {"relative L2": errors.relative_l2}
+
+    def accepts(self, errors: Errors, inputs: Inputs, truth: Truth) -> bool:
+        return errors.relative_l2 <= MOST_ERROR[self.dtype]
+
+    def cold_copies(self, inputs: Inputs, device: torch.device) -> list[Inputs]:
+        return [self.inputs(device) for _ in range(12)]
+
+    def eager(self, inputs: Inputs) -> Calls:
+        raise Unsupported
+
+    def peers(self) -> dict[str, Binder]:
+        return {}
+
+    @property
+    def _weight_bytes(self) -> int:
+        return 1024 * (2048 + (5248 if self.variant == "MIMO" else 4480)) * self.dtype.itemsize
+
+
+class Prefill(_Mamba3):
+    @property
+    def bytes_moved(self) -> int:
+        return self._weight_bytes + 2048 * self.size[0] * self.size[1] * self.dtype.itemsize
+
+    @property
+    def rates(self) -> dict[str, float]:
+        return {"Mtokens/s": self.size[0] * self.size[1] / 1e6}
+
+    def inputs(self, device: torch.device) -> Inputs:
+        return self.normal(device, *self.size, LAYER["d_model"]), self.layer(device)
+
+    def truth(self, inputs: Inputs) -> Truth:
+        return self.exact(inputs[1], inputs[0])
+
+    def ours(self, inputs: Inputs) -> Calls:
+        u, mixer = inputs
+        call = peers.compiled(_output, (u, self.name)) if self.op != "prefill" else _output
+        return Calls(lambda: call(mixer, u))
+
+    def peers(self) -> dict[str, Binder]:
+        return {"mamba-ssm": self._upstream}
+
+    def _upstream(self, inputs: Inputs) -> Calls:
+        u, mixer = inputs
+        kind = importlib.import_module("mamba_ssm.modules.mamba3").Mamba3
+        # Its MIMO needs TileLang, and it computes in bf16 whatever the dtype.
+        if self.variant != "SISO" or not u.is_cuda or self.dtype != torch.bfloat16:
+            raise Unsupported
+        layer = kind(**LAYER, device=u.device, dtype=self.dtype).requires_grad_(False)
+        layer.load_state_dict(mixer.state_dict())
+        return Calls(lambda: layer(u))
+
+    def yardsticks(self) -> dict[str, Binder]:
+        return {FLOOR: _projections}
+
+
+class Decode(_Mamba3):
+    """The times are those of one step. The error is that of all steps after the prompt."""
+
+    @property
+    def bytes_moved(self) -> int:
+        return self._weight_bytes + 2 * self.size[0] * 2048 * LAYER["d_state"] * 4
+
+    def inputs(self, device: torch.device) -> Inputs:
+        batch, steps = self.size
+        return self.normal(device, batch, _PROMPT + steps, LAYER["d_model"]), self.layer(device)
+
+    def truth(self, inputs: Inputs) -> Truth:
+        return self.exact(inputs[1], inputs[0])
+
+    def comparable(self, result: Any) -> Tensor:
+        return result[0]
+
+    def metrics(self, result: Any, errors: Errors) -> dict[str, float]:
+        decoded, prefilled = (each.cpu().double() for each in result)
+        drift = ((decoded - prefilled).norm() / prefilled.norm()).item()
+        return super().metrics(result, errors) | {"drift": drift}
+
+    def ours(self, inputs: Inputs) -> Calls:
+        u, mixer = inputs
+        tokens = [token.contiguous() for token in u[:, _PROMPT:].split(1, 1)]
+
+        def decoded_and_prefilled() -> tuple[Tensor, Tensor]:
+            cache = mixer(u[:, :_PROMPT])[1]
+            outputs = [mixer.step(token, cache)[0] for token in tokens]
+            return torch.cat(outputs, 1), mixer(u)[0][:, _PROMPT:]
+
+        cache, endless = mixer(u[:, :_PROMPT])[1], itertools.cycle(tokens)
+        return Calls(lambda: mixer.step(next(endless), cache), verified=decoded_and_prefilled)
+
+    def yardsticks(self) -> dict[str, Binder]:
+        return {FLOOR: lambda inputs: peers.negation(self.bytes_moved, inputs[0])}
+
+
+def _output(mixer: nn.Module, u: Tensor) -> Tensor:
+    return mixer(u)[0]
+
+
+def _projections(inputs: Inputs) -> Calls:
+    u, mixer = inputs
+    inner = u.new_empty(*u.shape[:2], mixer.out_proj.in_features).normal_()
+    return Calls(lambda: (mixer.in_proj(u), mixer.out_proj(inner)))
+
+
+def named(name: str) -> Case:
+    return (Decode if name.startswith("decode") else Prefill)(name)
+
+
+def compare_cases(full: bool, on_gpu: bool, *filters: Any) -> Sequence[Case]:
+    eager = PREFILLS if full else PREFILLS[: len(PREFILLS) // 2]
+    names = eager + FP32 + DECODES if on_gpu else CPU_PREFILLS + CPU_DECODES
+    return choose(map(named, names), *filters)
+
+
+class _Recorded:
+    param_names = ("case",)
+    case = staticmethod(named)
+
+    def setup_cache(self) -> suite.Cache:
+        return suite.measure(Gpu, GpuDecode, PortableCpu, CpuDecode)
+
+    @suite.in_unit("relative L2")
+    def track_relative_error(self: Any, *_: Any) -> float:
+        """Against a token-by-token recurrence in float64."""
+        return self.metric("relative L2")
+
+
+class _Drift:
+    @suite.in_unit("relative L2")
+    def track_drift(self: Any, *_: Any) -> float:
+        """Between decoding tokens and prefilling them."""
+        return self.metric("drift")
+
+
+class Gpu(_Recorded, suite.GpuTimeTracks, suite.LatencyTracks):
+    params = (PREFILLS + FP32,)
+
+
+class GpuDecode(_Drift, Gpu):
+    params = (DECODES,)
+
+
+class PortableCpu(_Recorded, suite.CpuTimeTracks):
+    params = (CPU_PREFILLS,)
+
+
+class CpuDecode(_Drift, PortableCpu):
+    params = (CPU_DECODES,)
