@@ -17,6 +17,8 @@ from fastkern.runtime import indexing
 from fastkern.runtime.indexing import Axis
 from fastkern.runtime.plan import Gpu, Launch, Operand, Plan, Wide
 
+_LINE_BYTES = 64
+
 
 class _Piece(NamedTuple):
     """One launch's share of the space, by where it starts."""
@@ -76,6 +78,17 @@ def _pieces(
         yield _Piece(out_start, x_start, channel, frame, (down * across, 1, 1), geometry)
 
 
+def _bursts(gpu: Gpu, out: Operand, x: Operand, blocks: int) -> tuple[Any, ...] | None:
+    """DRAM loses time at each turn between writing and reading, so a flood reads in bursts."""
+    read, written = (math.prod(each.shape) * x.dtype.itemsize for each in (x, out))
+    if written < 2 * gpu.l2_bytes or not (x.is_contiguous() and out.is_contiguous()):
+        return None
+    # Twice as much no longer survives in L2 until its turn.
+    period = max(blocks * min(gpu.l2_bytes // 25, read) // read, 1)
+    lines = read // _LINE_BYTES
+    return indexing.divider(period), indexing.divide_up(lines * period, blocks), lines
+
+
 def channel_to_space3d(
     gpu: Gpu,
     out: Operand,
@@ -105,9 +118,16 @@ def channel_to_space3d(
     ]
     tile = _tile(gpu, out, x, vector)
     shape = _shape(tile, columns, vector * phases, tile.rows)
-    constants = {"SHAPE": shape, "VECTOR": vector, "PHASES": phases, "PACE": tile.pace}
-    launches = []
-    for piece in _pieces(rows, columns, shape, (vector * phases, vector)):
+    constants: dict[str, Any] = {
+        "SHAPE": shape,
+        "VECTOR": vector,
+        "PHASES": phases,
+        "PACE": tile.pace,
+    }
+    constants["BURST"] = 32 * tile.warps, _LINE_BYTES // x.dtype.itemsize
+    launches, pieces = [], list(_pieces(rows, columns, shape, (vector * phases, vector)))
+    is_one_flood = len(pieces) == 1 and tile.store_modifier
+    for piece in pieces:
         coarse_frame, fine_frame = divmod(piece.frame + (ft - 1 if first_chunk else 0), ft)
         arguments = {
             "out_ptr": out.pointer(piece.out_start, vector * phases),
@@ -117,6 +137,7 @@ def channel_to_space3d(
             "first_frame": fine_frame,
             "factors": (indexing.divider(ft), fs * fs, indexing.divider(repeats)),
             "x_strides": (Wide(x_c // vector), Wide(x_t // vector)),
+            "bursts": _bursts(gpu, out, x, piece.grid[0]) if is_one_flood else None,
         }
         launches.append(
             Launch(

@@ -6,6 +6,7 @@ import triton.language as tl
 from fastkern.runtime.device_functions import (
     divide,
     locate,
+    prefetch,
     release_successor,
     to_fp8_bits,
     wait_for_predecessor,
@@ -199,6 +200,19 @@ def _fold_tile(geometry: tl.tuple, SHAPE: tl.constexpr) -> tuple[tl.tensor, tl.t
 
 
 @triton.jit
+def _read_ahead(x_ptr: tl.tensor, bursts: tl.tuple, BURST: tl.constexpr) -> None:
+    """The first blocks of each period fetch the next period's input, a line per thread.
+
+    `bursts` is (a period's blocks, its lines, all lines) and `BURST` is (threads, line length).
+    """
+    period, block = divide(tl.program_id(0), bursts[0])
+    if block * BURST[0] < bursts[1]:
+        own = block * BURST[0] + tl.arange(0, BURST[0])
+        line = (period + 1) * bursts[1] + own
+        prefetch(x_ptr + line * BURST[1], (own < bursts[1]) & (line < bursts[2]))
+
+
+@triton.jit
 def unfold_kernel(
     out_ptr: tl.tensor,
     x_ptr: tl.tensor,
@@ -207,6 +221,8 @@ def unfold_kernel(
     first_frame: tl.int32,
     factors: tl.tuple,
     x_strides: tl.tuple,
+    bursts: tl.tuple,
+    BURST: tl.constexpr,
     SHAPE: tl.constexpr,
     VECTOR: tl.constexpr,
     PHASES: tl.constexpr,
@@ -214,6 +230,8 @@ def unfold_kernel(
     ARCH: tl.constexpr,
 ) -> None:
     """`channel_to_space3d`. Strides count runs: `VECTOR` in `x`, `VECTOR * PHASES` in `out`."""
+    if bursts is not None:
+        _read_ahead(x_ptr, bursts, BURST)
     row, column, inside = _fold_tile(geometry, SHAPE)
     down, across = geometry[1][1], geometry[2][1]
     frame, later = divide(first_frame + locate(row, down, FRAME), factors[0])

@@ -49,6 +49,13 @@ def choose(gpu: Gpu, elements: int, bytes_moved: int, is_narrow: bool) -> Tile:
     return SPILLING if bytes_moved <= 1.25 * gpu.l2_bytes else STREAMING
 
 
+def with_addend(gpu: Gpu, elements: int, is_tensor: bool, transposes: bool) -> Tile:
+    """In place of `CACHED`. The other two measured 5 to 10% quicker with cold input."""
+    if is_tensor:
+        return Tile(8, 8) if elements <= 32768 * gpu.multiprocessors else CACHED
+    return CACHED if transposes else Tile(4, 32)
+
+
 def choose_for_folding(gpu: Gpu, read: int, written: int, itemsize: int, vector: int) -> Tile:
     tile = choose(gpu, written, (read + written) * itemsize, vector * itemsize < 8)
     if tile is NARROW:
