@@ -1,6 +1,7 @@
 import re
 import subprocess
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -24,3 +25,9 @@ def test_quantize_llm(tmp_path):
     output = run("quantize_llm.py", "--layers=1", "--bits=2", "--tokens=2", "--text", text)
     assert "Quantised 7 linear layers\nLeft lm_head: tied to" in output
     assert re.search(r"2 bits: 57\.\d MB, perplexity \d.*\n  'The capital of France is.", output)
+
+
+def test_prune_between_layers():
+    counts = re.findall(r"after layer \d: \[(\d+), \d+\]", run("prune_between_layers.py"))
+    assert len(counts) == 4
+    assert all(0.5 < b / a < 0.75 for a, b in pairwise([196, *map(int, counts)]))
