@@ -60,7 +60,11 @@ def _writable(text: str) -> Path:
 
 
 def _cases(options: argparse.Namespace) -> list[Case]:
-    on_gpu = machine.default_device().type == "cuda"
+    kind = machine.default_device().type
+    if kind == "neuron":
+        is_asked = options.family in (None, "mamba3")
+        return mamba3.neuron_cases(options.full, options.dtypes, options.ops) if is_asked else []
+    on_gpu = kind == "cuda"
     grid = options.batch_sizes, options.seq_lens, options.dims
     cases = []
     for name, family in FAMILIES.items():
@@ -120,7 +124,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if device.type == "cuda":
         print(f"{title}, L2 {'cold' if options.cold else 'warm'}")
     else:
-        print(f"{title}: no GPU, so this is the portable path")
+        print(f"{title}: no GPU, so this is the portable path" if device.type == "cpu" else title)
     print(f"fastkern from {options.package}")
     print("Times are median ±interquartile range (p95). Speed-up is fastkern's over that row.")
 

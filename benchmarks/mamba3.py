@@ -41,6 +41,10 @@ DECODES = tuple(f"decode {size} {kind}" for size in ("1x32", "64x4") for kind in
 FP32 = tuple(f"prefill 1x256 {kind} fp32" for kind in KINDS)
 CPU_PREFILLS = tuple(f"prefill 1x64 {kind} fp32" for kind in KINDS)
 CPU_DECODES = tuple(f"decode 1x32 {kind} fp32" for kind in KINDS)
+NEURON_PREFILLS = tuple(
+    f"{op} 1x{n} {kind}" for n in LENGTHS[:4] for op, kind in ((OPS[1], "SISO"), (OPS[0], "MIMO"))
+)
+STAND_INS = tuple(f"nki_stand_in 1x128 {kind} fp32" for kind in KINDS)
 
 
 class _Mamba3(NamedCase):
@@ -48,13 +52,22 @@ class _Mamba3(NamedCase):
     default_dtype = torch.bfloat16
     has_latency = True
 
-    def layer(self, device: torch.device) -> nn.Module:
+    def layer(self, device: torch.device, name: str = "Mamba3Mixer") -> nn.Module:
         options = LAYER | KINDS[self.variant] | {"a_activation": "heavy_tail", "dtype": self.dtype}
-        mixer = find_op(self.family, "Mamba3Mixer")(**options)
-        return mamba3_truth.randomize(mixer).requires_grad_(False).to(device)
+        kind = find_op(self.family, "NeuronMamba3Mixer" if device.type == "neuron" else name)
+        return mamba3_truth.randomize(kind(**options)).requires_grad_(False).to(device)
+
+    def tokens(self, device: torch.device, length: int) -> Tensor:
+        return self.normal(_with_float64(device), self.size[0], length, LAYER["d_model"]).to(device)
+
+    def comparable(self, result: Any) -> Tensor:
+        y = result[0] if isinstance(result, tuple) else result
+        return y.to(_with_float64(y.device))
 
     def exact(self, mixer: nn.Module, u: Tensor) -> Truth:
-        values = mamba3_truth.recurrence(mixer.state_dict(), u)[0][:, -self.size[1] :]
+        device = _with_float64(u.device)
+        weights = {name: weight.to(device) for name, weight in mixer.state_dict().items()}
+        values = mamba3_truth.recurrence(weights, u.to(device))[0][:, -self.size[1] :]
         # Every output sums many terms, so a small one has the error of a typical one.
         typical = values.square().mean().sqrt().item()
         return Truth(values, self.dtype, typical * torch.finfo(self.dtype).eps)
@@ -89,14 +102,15 @@ class Prefill(_Mamba3):
         return {"Mtokens/s": self.size[0] * self.size[1] / 1e6}
 
     def inputs(self, device: torch.device) -> Inputs:
-        return self.normal(device, *self.size, LAYER["d_model"]), self.layer(device)
+        return self.tokens(device, self.size[1]), self.layer(device)
 
     def truth(self, inputs: Inputs) -> Truth:
         return self.exact(inputs[1], inputs[0])
 
     def ours(self, inputs: Inputs) -> Calls:
         u, mixer = inputs
-        call = peers.compiled(_output, (u, self.name)) if self.op != "prefill" else _output
+        backend = "neuron" if u.device.type == "neuron" else "inductor"
+        call = _output if self.op == "prefill" else peers.compiled(_output, (u, self.name), backend)
         return Calls(lambda: call(mixer, u))
 
     def peers(self) -> dict[str, Binder]:
@@ -124,14 +138,10 @@ class Decode(_Mamba3):
         return self._weight_bytes + 2 * self.size[0] * 2048 * LAYER["d_state"] * 4
 
     def inputs(self, device: torch.device) -> Inputs:
-        batch, steps = self.size
-        return self.normal(device, batch, _PROMPT + steps, LAYER["d_model"]), self.layer(device)
+        return self.tokens(device, _PROMPT + self.size[1]), self.layer(device)
 
     def truth(self, inputs: Inputs) -> Truth:
         return self.exact(inputs[1], inputs[0])
-
-    def comparable(self, result: Any) -> Tensor:
-        return result[0]
 
     def metrics(self, result: Any, errors: Errors) -> dict[str, float]:
         decoded, prefilled = (each.cpu().double() for each in result)
@@ -154,6 +164,31 @@ class Decode(_Mamba3):
         return {FLOOR: lambda inputs: peers.negation(self.bytes_moved, inputs[0])}
 
 
+class StandIn(Prefill):
+    """The NKI kernel's source under the tests' NumPy stand-in. It says nothing of hardware."""
+
+    def inputs(self, device: torch.device) -> Inputs:
+        return self.tokens(device, self.size[1]), self.layer(device, "NeuronMamba3Mixer")
+
+    def metrics(self, result: Any, errors: Errors) -> dict[str, float]:
+        counts = {"matmuls": result[1]["nc_matmul"], "DMAs": result[1]["dma_copy"]}
+        return super().metrics(result, errors) | counts
+
+    def ours(self, inputs: Inputs) -> Calls:
+        def output_and_counts() -> tuple[Tensor, Any]:
+            with importlib.import_module("tests.nki_standin").as_neuron() as counts:
+                return _output(inputs[1], inputs[0]), counts
+
+        return Calls(output_and_counts)
+
+    def yardsticks(self) -> dict[str, Binder]:
+        return {}
+
+
+def _with_float64(device: torch.device) -> torch.device:
+    return torch.device("cpu") if device.type == "neuron" else device
+
+
 def _output(mixer: nn.Module, u: Tensor) -> Tensor:
     return mixer(u)[0]
 
@@ -165,7 +200,7 @@ def _projections(inputs: Inputs) -> Calls:
 
 
 def named(name: str) -> Case:
-    return (Decode if name.startswith("decode") else Prefill)(name)
+    return {"decode": Decode, "nki_stand_in": StandIn}.get(name.split()[0], Prefill)(name)
 
 
 def compare_cases(full: bool, on_gpu: bool, *filters: Any) -> Sequence[Case]:
@@ -174,12 +209,18 @@ def compare_cases(full: bool, on_gpu: bool, *filters: Any) -> Sequence[Case]:
     return choose(map(named, names), *filters)
 
 
+def neuron_cases(full: bool, *filters: Any) -> Sequence[Case]:
+    return choose(map(named, NEURON_PREFILLS[: None if full else 2] + DECODES[:2]), *filters)
+
+
 class _Recorded:
     param_names = ("case",)
     case = staticmethod(named)
 
     def setup_cache(self) -> suite.Cache:
-        return suite.measure(Gpu, GpuDecode, PortableCpu, CpuDecode)
+        return suite.measure(
+            Gpu, GpuDecode, PortableCpu, CpuDecode, Neuron, NeuronDecode, NkiStandInNotHardware
+        )
 
     @suite.in_unit("relative L2")
     def track_relative_error(self: Any, *_: Any) -> float:
@@ -208,3 +249,25 @@ class PortableCpu(_Recorded, suite.CpuTimeTracks):
 
 class CpuDecode(_Drift, PortableCpu):
     params = (CPU_DECODES,)
+
+
+class Neuron(_Recorded, suite.LatencyTracks):
+    device_type = "neuron"
+    params = (NEURON_PREFILLS,)
+
+
+class NeuronDecode(_Drift, Neuron):
+    params = (DECODES[:2],)
+
+
+class NkiStandInNotHardware(_Recorded, suite.Verdict):
+    device_type, runs_anywhere = "cpu", True
+    params = (STAND_INS,)
+
+    @suite.in_unit("instructions")
+    def track_matmul_count(self, *_: Any) -> float:
+        return self.metric("matmuls")
+
+    @suite.in_unit("instructions")
+    def track_dma_count(self, *_: Any) -> float:
+        return self.metric("DMAs")

@@ -3,14 +3,26 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 import platform
 from importlib import metadata
 from pathlib import Path
 
 import torch
 
+_NEURON_DEVICE = Path("/dev/neuron0")
+_NEURON_NAME = Path("/sys/devices/virtual/neuron_device/neuron0/info/architecture/device_name")
+
+
+def has_neuron() -> bool:
+    """This does not start Neuron's runtime, so the process can still fork."""
+    return _NEURON_DEVICE.exists() and importlib.util.find_spec("torch_neuronx") is not None
+
 
 def default_device() -> torch.device:
+    if has_neuron():
+        importlib.import_module("torch_neuronx")
+        return torch.device("neuron")
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
@@ -32,9 +44,13 @@ def package_version(name: str) -> str:
 @functools.cache
 def series_facts() -> dict[str, str]:
     """What two results must share to belong to one series."""
-    on_gpu = default_device().type == "cuda"
-    return {
-        "device": torch.cuda.get_device_name() if on_gpu else cpu_model(),
+    kind = default_device().type
+    facts = {
+        "device": torch.cuda.get_device_name() if kind == "cuda" else cpu_model(),
         "torch": str(torch.__version__),
         "triton": package_version("triton"),
     }
+    if kind == "neuron":
+        facts["device"] = _NEURON_NAME.read_text().strip() if _NEURON_NAME.exists() else "Neuron"
+        facts |= {name: package_version(name) for name in ("torch-neuronx", "neuronx-cc")}
+    return facts

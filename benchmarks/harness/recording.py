@@ -81,6 +81,8 @@ def record_case(case: Case, device: torch.device) -> Record:
             timers.latencies, ours.allocating, device, timers.CALLS_PER_LATENCY
         )
         record = record._replace(latencies=[batch() for _ in range(SAMPLES)])
+    if device.type != "cuda":
+        return record
     record = record._replace(peak_bytes=memory.peak_bytes(ours.allocating))
     if ours.waits:
         clock = timers.wall_clock(ours.allocating, device)

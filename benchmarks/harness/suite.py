@@ -45,6 +45,8 @@ def _samples(values: list[float] | None) -> Samples | None:
 class Benchmark(ABC):
     params: ClassVar[tuple[tuple[str, ...], ...]]
     device_type: ClassVar[str]
+    runs_anywhere = False
+    """Whether its cases take the CPU of machines with an accelerator too."""
     version = VERSION
     timeout = 1800
 
@@ -57,10 +59,15 @@ def measure(*classes: type[Benchmark]) -> Cache:
     """Records the cases of those classes that suit this machine."""
     # Asked this way, torch does not start CUDA, and the process can still fork its workers.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-    device = machine.default_device()
-    suited = [cls for cls in classes if cls.device_type == device.type]
-    cases = [cls.case(*key) for cls in suited for key in itertools.product(*cls.params)]
-    return {device.type: recording.record_all(cases, device)}
+    own, cache = machine.default_device(), {}
+    for device in dict.fromkeys([own, torch.device("cpu")]):
+        kind = device.type
+        suited = [
+            c for c in classes if c.device_type == kind and (device == own or c.runs_anywhere)
+        ]
+        if cases := [cls.case(*key) for cls in suited for key in itertools.product(*cls.params)]:
+            cache[kind] = recording.record_all(cases, device)
+    return cache
 
 
 class Verdict(Benchmark):

@@ -41,7 +41,7 @@ class Project:
         self.home, self.root = folder / "home", folder / "project"
         self.home.mkdir()
         self.root.mkdir()
-        for name in ("src", "benchmarks"):
+        for name in ("src", "benchmarks", "tests"):
             junk = shutil.ignore_patterns("__pycache__", "*.egg-info")
             shutil.copytree(ROOT / name, self.root / name, ignore=junk)
         for name in ("pyproject.toml", "asv.conf.json", "Makefile", "README.md", ".gitignore"):

@@ -2,5 +2,6 @@
 
 from fastkern.mamba3.cache import Mamba3Cache
 from fastkern.mamba3.mixer import Mamba3Mixer
+from fastkern.mamba3.neuron.mixer import NeuronMamba3Mixer
 
-__all__ = ["Mamba3Cache", "Mamba3Mixer"]
+__all__ = ["Mamba3Cache", "Mamba3Mixer", "NeuronMamba3Mixer"]

@@ -12,6 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from fastkern.mamba3 import planning, reference, shapes
 from fastkern.mamba3.layer import SCHEMA, Layer, Sizes, cache_dtypes
 from fastkern.mamba3.reference import State
+from fastkern.mamba3.scan import chunked_scan
 from fastkern.runtime import checks, registration
 from fastkern.runtime.op import Op
 
@@ -22,7 +23,8 @@ _PREFILL_INPUTS |= dict.fromkeys(shapes.CACHE, "Tensor?")
 def _portable(*inputs: Any) -> tuple[Tensor, ...]:
     layer, (projected, offsets, *state) = Layer.split(inputs)
     lengths = None if offsets is None else offsets.diff().tolist()
-    y, new = reference.mix_packed(layer, projected, None if state[0] is None else state, lengths)
+    given = None if state[0] is None else state
+    y, new = reference.mix_packed(layer, projected, given, lengths, chunked_scan)
     return y, *new
 
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastkern.mamba3.layer import NORM_EPSILON, Layer, cache_dtypes
-from fastkern.mamba3.scan import Scan, chunked_scan
+from fastkern.mamba3.scan import Scan
 
 State = Sequence[Tensor]
 """A cache's four tensors."""
@@ -75,9 +75,7 @@ def _mix_piece(layer: Layer, projected: Tensor, state: State, scan: Scan) -> tup
     return y.transpose(1, 2).flatten(2).to(projected.dtype), last
 
 
-def mix(
-    layer: Layer, projected: Tensor, state: State | None, scan: Scan = chunked_scan
-) -> tuple[Tensor, State]:
+def mix(layer: Layer, projected: Tensor, state: State | None, scan: Scan) -> tuple[Tensor, State]:
     """From `(batch, length, width)` and a cache to `(batch, length, inner)` and a new cache."""
     dtypes, shapes = cache_dtypes(projected.dtype), layer.sizes.cache_shapes(projected.shape[0])
     wide, size = dtypes[0], max(_TOKENS_AT_ONCE // layer.chunk_size, 1) * layer.chunk_size
@@ -93,15 +91,18 @@ def mix(
 
 
 def mix_packed(
-    layer: Layer, projected: Tensor, state: State | None, lengths: list[int] | None
+    layer: Layer, projected: Tensor, state: State | None, lengths: list[int] | None, scan: Scan
 ) -> tuple[Tensor, State]:
     """`mix` for each of the packed sequences, if there are any, and whatever autocast says."""
-    with torch.autocast(projected.device.type, enabled=False):
-        if lengths is None:
-            return mix(layer, projected, state)
-        results = [
-            mix(layer, tokens, state and [tensor[i : i + 1] for tensor in state])
-            for i, tokens in enumerate(projected.split(lengths, 1))
-        ]
+    kind = projected.device.type
+    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+        with torch.autocast(kind, enabled=False):
+            return mix_packed(layer, projected, state, lengths, scan)
+    if lengths is None:
+        return mix(layer, projected, state, scan)
+    results = [
+        mix(layer, tokens, state and [tensor[i : i + 1] for tensor in state], scan)
+        for i, tokens in enumerate(projected.split(lengths, 1))
+    ]
     ys, states = zip(*results, strict=True)
     return torch.cat(ys, 1), [torch.cat(parts) for parts in zip(*states, strict=True)]

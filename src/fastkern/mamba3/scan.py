@@ -17,6 +17,21 @@ def in_chunks(values: Tensor, chunk: int) -> Tensor:
     return torch.unflatten(F.pad(values, padding), 2, (-1, chunk))
 
 
+def chunk_factors(steps: Tensor, chunk: int, rank: int) -> tuple[Tensor, Tensor, Tensor]:
+    """With a row per token and rank: each key's weight for each query, and two columns.
+
+    Those are the decay from the chunk's start, and each key's weight at its end.
+    """
+    log_decay, own, later = in_chunks(steps, chunk).unbind(-1)
+    # Each span is summed by itself: a difference of running sums would lose the small ones.
+    spans = log_decay[..., None].expand(*log_decay.shape, chunk).tril(-1).cumsum(-2)
+    weights = spans.exp() * later[..., None, :]
+    mask = (weights.tril(-1) + own.diag_embed()).repeat_interleave(rank, -1)
+    factors = mask, log_decay.cumsum(-1).exp()[..., None], weights[..., -1, :, None]
+    mask, from_start, to_end = (each.repeat_interleave(rank, -2) for each in factors)
+    return mask, from_start, to_end
+
+
 def chunked_scan(
     q: Tensor, k: Tensor, v: Tensor, steps: Tensor, state: Tensor, chunk: int
 ) -> tuple[Tensor, Tensor]:
@@ -32,20 +47,12 @@ def chunked_scan(
     length, rank = q.shape[2:4]
     chunk = min(chunk, length)
     q, k, v = (in_chunks(each, chunk).flatten(3, 4) for each in (q, k, v))
-    log_decay, own, later = in_chunks(steps, chunk).unbind(-1)
-
-    # Each span is summed by itself: a difference of running sums would lose the small ones.
-    spans = log_decay[..., None].expand(*log_decay.shape, chunk).tril(-1).cumsum(-2)
-    weights = spans.exp() * later[..., None, :]
-    mask = weights.tril(-1) + own.diag_embed()
-    scores = (q @ k.mT).unflatten(4, (chunk, rank)).unflatten(3, (chunk, rank))
-    out = (scores * mask[..., None, :, None]).flatten(5).flatten(3, 4) @ v
-
-    decays = log_decay.cumsum(-1).exp()
-    increments = (v * weights[..., -1, :].repeat_interleave(rank, -1)[..., None]).mT @ k
-    starts = []
-    for increment, decay in zip(increments.unbind(2), decays[..., -1].unbind(2), strict=True):
+    mask, from_start, to_end = chunk_factors(steps, chunk, rank)
+    increments, starts = v.mT @ (k * to_end), []
+    for increment, decay in zip(
+        increments.unbind(2), from_start[..., -1:, :].unbind(2), strict=True
+    ):
         starts.append(state)
-        state = decay[..., None, None] * state + increment
-    out = out + q @ torch.stack(starts, 2).mT * decays.repeat_interleave(rank, -1)[..., None]
+        state = decay * state + increment
+    out = (q @ k.mT * mask) @ v + q @ torch.stack(starts, 2).mT * from_start
     return out.unflatten(3, (chunk, rank)).flatten(2, 3)[:, :, :length], state

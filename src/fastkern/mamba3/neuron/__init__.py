@@ -1,0 +1,1 @@
+"""The mixer on AWS Neuron. Only `kernel.py` imports the SDK."""

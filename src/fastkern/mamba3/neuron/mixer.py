@@ -1,0 +1,103 @@
+"""`Mamba3Mixer` with a path for Neuron tensors."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from fastkern.mamba3 import reference
+from fastkern.mamba3.cache import Mamba3Cache
+from fastkern.mamba3.layer import Layer
+from fastkern.mamba3.mixer import Mamba3Mixer
+from fastkern.mamba3.neuron.scan import check_tiles, nki_scan
+from fastkern.mamba3.reference import State
+from fastkern.mamba3.scan import chunked_scan
+from fastkern.runtime import checks
+
+DEVICE_TYPES = ("neuron", "xla")
+_GUIDE = "https://awsdocs-neuron.readthedocs-hosted.com/en/latest/setup/index.html"
+
+
+@torch.compiler.assume_constant_result
+def _require(module: str) -> None:
+    try:
+        importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"Neuron needs AWS's SDK, but {module} cannot be imported ({error}); set the machine "
+            f'up as {_GUIDE} says, then pip install ".[neuron]" in the checkout of fastkern'
+        ) from error
+
+
+def _require_device(device: object) -> None:
+    if isinstance(device, str) and device.startswith("neuron"):
+        _require("torch_neuronx")
+
+
+class NeuronMamba3Mixer(Mamba3Mixer):
+    """It has never been compiled for or run on Neuron hardware. Elsewhere it is `Mamba3Mixer`.
+
+    Args:
+        mimo_rank: 1 is SISO, unless `is_mimo` says otherwise.
+        chunk_size: By default `64 // mimo_rank`.
+        use_nki_ssd: Whether Neuron tensors are scanned by the NKI kernel, or in torch.
+        arguments, options: Those of `Mamba3Mixer`.
+    """
+
+    def __init__(
+        self,
+        *arguments: Any,
+        mimo_rank: int = 1,
+        is_mimo: bool | None = None,
+        chunk_size: int | None = None,
+        use_nki_ssd: bool = True,
+        **options: Any,
+    ) -> None:
+        _require_device(options.get("device"))
+        rank = checks.as_count("mimo_rank", mimo_rank, least=1)
+        is_mimo = rank > 1 if is_mimo is None else is_mimo
+        chunk_size = max(64 // rank, 1) if chunk_size is None else chunk_size
+        options |= {"mimo_rank": rank, "is_mimo": is_mimo, "chunk_size": chunk_size}
+        super().__init__(*arguments, **options)
+        self.use_nki_ssd = use_nki_ssd
+
+    def to(self, *arguments: Any, **options: Any) -> Self:
+        _require_device(arguments[0] if arguments else options.get("device"))
+        return super().to(*arguments, **options)
+
+    def forward(
+        self, u: Tensor, cache: Mamba3Cache | None = None, cu_seqlens: Tensor | None = None
+    ) -> tuple[Tensor, Mamba3Cache]:
+        if self.use_nki_ssd and _is_on_neuron(u):
+            check_tiles(self.sizes, self.chunk_size)
+            _require("nki.isa")
+        return super().forward(u, cache, cu_seqlens)
+
+    def _mix(
+        self, projected: Tensor, offsets: Tensor | None, state: State | None
+    ) -> tuple[Tensor, ...]:
+        if not _is_on_neuron(projected):
+            return super()._mix(projected, offsets, state)
+        lengths, total = None, projected.shape[1]
+        if offsets is not None:
+            lengths = checks.sequence_lengths("cu_seqlens", offsets, total, projected.device)
+        scan = nki_scan if self.use_nki_ssd else chunked_scan
+        y, new = reference.mix_packed(Layer(*self._layer()), projected, state, lengths, scan)
+        return y, *new
+
+    def _step(self, token: Tensor, cache: Mamba3Cache) -> tuple[Tensor, Mamba3Cache]:
+        if not _is_on_neuron(token):
+            return super()._step(token, cache)
+        self._check_token(token, cache)
+        state = self._checked_state(cache, token.shape[0], token)
+        projected = self.in_proj(token).view(-1, 1, self.sizes.width)
+        # One token has no chunks to carry a state across.
+        y, new = reference.mix_packed(Layer(*self._layer()), projected, state, None, chunked_scan)
+        return self.out_proj(y).view(token.shape), Mamba3Cache(*new)
+
+
+def _is_on_neuron(value: object) -> bool:
+    return isinstance(value, Tensor) and not value.is_cuda and value.device.type in DEVICE_TYPES
