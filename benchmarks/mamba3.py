@@ -5,9 +5,12 @@ A case is named by its mode, batch x length, and its kind. Every parameter is ra
 
 from __future__ import annotations
 
+import functools
 import importlib
 import itertools
+import runpy
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -176,13 +179,19 @@ class StandIn(Prefill):
 
     def ours(self, inputs: Inputs) -> Calls:
         def output_and_counts() -> tuple[Tensor, Any]:
-            with importlib.import_module("tests.nki_standin").as_neuron() as counts:
+            with _stand_in()["as_neuron"]() as counts:
                 return _output(inputs[1], inputs[0]), counts
 
         return Calls(output_and_counts)
 
     def yardsticks(self) -> dict[str, Binder]:
         return {}
+
+
+@functools.cache
+def _stand_in() -> dict[str, Any]:
+    # By its path, because asv makes only this package importable.
+    return runpy.run_path(str(Path(__file__).parents[1] / "tests" / "nki_standin.py"))
 
 
 def _with_float64(device: torch.device) -> torch.device:
