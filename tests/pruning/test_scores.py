@@ -21,9 +21,7 @@ def check(*inputs, **options):
 @pytest.mark.parametrize("tile", range(3))
 def test_every_tile(backend_device, monkeypatch, dtype, tile):
     tiles = planning.score_tiles
-    monkeypatch.setattr(
-        planning, "score_tiles", lambda *sizes: [sorted(tiles(*sizes))[: tile + 1][-1]]
-    )
+    monkeypatch.setattr(planning, "score_tiles", lambda *sizes: [sorted(tiles(*sizes))[tile]])
     # Sizes of its own keep another tile's program from being replayed.
     check(*make(backend_device, dtype, 2, 50, 33 + tile, 19, 776))
 

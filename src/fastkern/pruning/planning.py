@@ -74,9 +74,15 @@ def score_tiles(gpu: Gpu, shape: tuple[int, ...], itemsize: int) -> list[ScoreTi
     depth = 128 // itemsize
     tiles = [ScoreTile(128, 128, depth, 1, 8)] if itemsize == 2 else []
     tiles += [ScoreTile(64, 64, depth, 1, 4), ScoreTile(16, 16, depth, 4, 4)]
-    fewest = gpu.multiprocessors // 2
-    filling = (t for t in tiles if batch * divide_up(kept, t[0]) * divide_up(text, t[1]) >= fewest)
-    return list(dict.fromkeys([next(filling, tiles[-1]), *tiles]))
+    if itemsize == 4:
+        # With so little work, plain multiplications spread it over more blocks.
+        tiles.append(ScoreTile(4, 4, 128, 1, 1))
+
+    def fills(tile: ScoreTile) -> bool:
+        blocks = batch * divide_up(kept, tile.kept) * divide_up(text, tile.text)
+        return blocks >= gpu.multiprocessors // (2 if tile.kept > 16 else 4)
+
+    return list(dict.fromkeys([next(filter(fills, tiles), tiles[-1]), *tiles]))
 
 
 def sparse_vision_attn(

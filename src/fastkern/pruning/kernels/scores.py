@@ -60,7 +60,10 @@ def scores_kernel(
         left = runs * RUN - start
         a = tl.load(patch_ptr + (start + along) * patch_step, has_patch & (along < left), other=0.0)
         b = tl.load(text_ptr + (start + under) * text_step, has_text & (under < left), other=0.0)
-        sums = tl.dot(a, b, sums, input_precision="tf32x3")
+        if TILE[0] < 16:
+            sums += tl.sum(a[:, None, :] * tl.trans(b)[None, :, :], 2)
+        else:
+            sums = tl.dot(a, b, sums, input_precision="tf32x3")
     if SPLITS > 1:
         sums = tl.sum(sums, 0)
 
