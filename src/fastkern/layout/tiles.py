@@ -33,6 +33,8 @@ SMALL = Tile(4, 8, side=32)
 # Odd sizes take an access for every few bytes, and small blocks keep more of them in flight.
 NARROW = Tile(4, 16, release_early=False)
 CACHED = Tile(8, 16)
+# Adding a bias in place measured 5% quicker so with cold input.
+IN_PLACE = Tile(4, 32)
 # The data about fills L2, and input that has been read makes room for the rest.
 SPILLING = Tile(8, 16, load_eviction="evict_first")
 # DRAM decides, and serves longer runs better.
@@ -47,13 +49,6 @@ def choose(gpu: Gpu, elements: int, bytes_moved: int, is_narrow: bool) -> Tile:
     if bytes_moved <= 0.75 * gpu.l2_bytes:
         return CACHED
     return SPILLING if bytes_moved <= 1.25 * gpu.l2_bytes else STREAMING
-
-
-def with_addend(gpu: Gpu, elements: int, is_tensor: bool, transposes: bool) -> Tile:
-    """In place of `CACHED`. The other two measured 5 to 10% quicker with cold input."""
-    if is_tensor:
-        return Tile(8, 8) if elements <= 32768 * gpu.multiprocessors else CACHED
-    return CACHED if transposes else Tile(4, 32)
 
 
 def choose_for_folding(gpu: Gpu, read: int, written: int, itemsize: int, vector: int) -> Tile:

@@ -133,8 +133,8 @@ def plan_moves(gpu: Gpu, *moves: Move) -> Plan:
     if tile is tiles.NARROW and tensors[OUT].alignment < 4 < tensors[SOURCE].alignment:
         # Measured 10% quicker where only the stores are narrow, and slower everywhere else.
         tile = tile._replace(release_early=True)
-    if tile is tiles.CACHED and first.addend:
-        tile = tiles.with_addend(gpu, elements, first.accesses[-1].varies, first.transposes)
+    if tile is tiles.CACHED and not (first.transposes or first.accesses[-1].varies):
+        tile = tiles.IN_PLACE
     if len(moves) == len(pieces) == 2:
         return Plan([_launch(gpu, tile, *pieces)])
     return Plan([_launch(gpu, tile, piece) for piece in pieces])
