@@ -60,7 +60,7 @@ class Outcome(NamedTuple):
     def is_launch_bound(self) -> bool:
         """Whether the floor spends less than half of its wall time on the GPU."""
         floor = self.rows[FLOOR].timings if FLOOR in self.rows else {}
-        return GPU in floor and floor[GPU].median < floor[WALL_WITH_OUT].median / 2
+        return GPU in floor and floor[GPU].median < floor.get(WALL_WITH_OUT, floor[WALL]).median / 2
 
     def best_peer(self, clock: str) -> Row | None:
         rivals = [row for row in self.rows.values() if row.name != OURS and not row.is_yardstick]

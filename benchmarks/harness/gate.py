@@ -38,8 +38,10 @@ def _slower_than_pytorch(outcome: Outcome) -> Iterator[str]:
 def _costlier_than_bare(outcome: Outcome) -> Iterator[str]:
     for clock, allowance in _OVER_BARE_SECONDS.items():
         times = _medians(outcome, clock)
-        # An op that works in place has no separate call with `out`.
-        ours = times.get(OURS) or _medians(outcome, WALL).get(OURS)
+        ours = times.get(OURS)
+        if ours is None and not outcome.rows[OURS].peak_bytes:
+            # An op that works in place allocates nothing, like the bare launch.
+            ours = _medians(outcome, WALL).get(OURS)
         if ours and bare.NAME in times:
             extra = ours - times[bare.NAME]
             if extra > max(allowance, _OVER_BARE_SHARE * times[bare.NAME]):

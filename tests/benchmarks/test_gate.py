@@ -51,3 +51,15 @@ def test_a_wrong_result_is_never_accepted():
     wrong = outcome()
     wrong.rows["fastkern"].status = WRONG
     assert gate.objections(wrong) == ["the result is wrong"]
+
+
+def test_rivals_that_wait_and_floors_that_take_no_out():
+    found = outcome(eager=(None, 20, None), floor=(4, 10, None))
+    assert gate.objections(found) == []
+    assert found.is_launch_bound
+
+
+def test_an_allocating_call_is_not_held_against_a_bare_launch():
+    found = outcome(fastkern=(9.7, 19.5, None))
+    found.rows["fastkern"].peak_bytes = 512
+    assert gate.objections(found) == []
