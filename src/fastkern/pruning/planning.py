@@ -184,4 +184,5 @@ def merge_tokens(gpu: Gpu, out: Operand, visual: Operand, targets: Operand) -> P
     }
     grid = (batch * tokens * divide_up(width, _MERGE_BLOCK), 1, 1)
     constants = {"BLOCK": _MERGE_BLOCK, "RUN": run, "ARCH": gpu.arch}
-    return Plan([Launch(merge_kernel, grid, 1, arguments, constants)])
+    # One warp finds members with no barrier, but spills before Hopper.
+    return Plan([Launch(merge_kernel, grid, 1 if gpu.arch >= 90 else 2, arguments, constants)])
