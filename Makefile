@@ -10,10 +10,15 @@ RUN := $(VENV)/bin/python -m
 INSTALL := $(RUN) pip install --quiet --disable-pip-version-check
 has = -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("$(1)"))'
 
-.PHONY: test bench lint sanitize setup
+.PHONY: test test-neuron bench lint sanitize setup
 
 test: $(VENV)/.has-test
 	$(RUN) pytest $(PYTEST_ARGS)
+
+# Fails where there is no Neuron device, instead of skipping.
+test-neuron: $(VENV)/.has-test
+	$(VENV)/bin/python -c 'import torch, torch_neuronx; torch.zeros(1).to("neuron")'
+	$(RUN) pytest tests/mamba3/test_neuron.py $(PYTEST_ARGS)
 
 bench: $(VENV)/.has-bench
 	@git diff --quiet HEAD -- src || echo "Note: asv measures commits, not your edits in src/."
