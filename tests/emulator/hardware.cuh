@@ -64,7 +64,8 @@ inline void check(const void* pointer, u64 size, int right) {
       if (byte - r->start < r->size && r->rights[byte - r->start] & right) { allowed++; break; }
   }
   if (address % size) fail("a misaligned access");
-  if (allowed < size) fail(right == 1 ? "a load outside the call's tensors" : "a store outside the output");
+  if (allowed < size)
+    fail(right == 1 ? "a load outside the call's tensors" : "a store outside the output");
 }
 
 inline float round_to(float value, int digits, int least_exponent, float largest) {
@@ -117,7 +118,9 @@ void sync_some() { emulator::meet(emulator::state.block[cluster_rank()][ID], THR
 inline void sync_block() { sync_some<0, BLOCK_THREADS>(); }
 inline void sync_warp() { emulator::meet(emulator::state.warps[emulator::state.current / 32], 32); }
 inline u32 shuffle_word(u32 word, int lane) { return emulator::exchange(&word, 1)[lane % 32][0]; }
-inline u32 shuffle_word_xor(u32 word, int mask) { return shuffle_word(word, thread_index() ^ mask); }
+inline u32 shuffle_word_xor(u32 word, int mask) {
+  return shuffle_word(word, thread_index() ^ mask);
+}
 inline double shuffle_xor(double value, int mask) {
   const auto lanes = emulator::exchange(reinterpret_cast<u32*>(&value), 2);
   return *reinterpret_cast<double*>(lanes[(thread_index() ^ mask) % 32]);
@@ -135,7 +138,9 @@ struct Mailbox {
     if (thread_index() == 0) missing = expected_floats;
     emulator::self().cluster_phase = emulator::arrive(emulator::state.cluster, emulator::FIBERS);
   }
-  void wait_for_others() { emulator::wait(emulator::state.cluster, emulator::self().cluster_phase); }
+  void wait_for_others() {
+    emulator::wait(emulator::state.cluster, emulator::self().cluster_phase);
+  }
 
   void send(int rank, float& place, float value) {
     if (u32(rank) >= CLUSTER_BLOCKS) emulator::fail("a block outside the cluster");
@@ -173,7 +178,8 @@ inline u32 permute_bytes(u32 low, u32 high, u32 selector) {
 // Shifted into fp32's fields, an fp16 number is 2^112 times too small.
 inline float to_float(Half value) {
   const u32 size = (value.bits & 0x7FFF) << 13;
-  const float wide = size >= 0x7C00 << 13 ? float_from(size | 0x7F800000) : float_from(size) * 0x1p112f;
+  const float wide =
+      size >= 0x7C00 << 13 ? float_from(size | 0x7F800000) : float_from(size) * 0x1p112f;
   return value.bits >> 15 ? -wide : wide;
 }
 inline u32 narrow(Half, float value) {

@@ -59,7 +59,8 @@ extern "C" const char* run(const Arguments* arguments, int blocks, const emulato
     emulator::run_cluster(backwards);
     for (const char* block : state.shared)
       for (int i = 0; i < MARGIN; i++)
-        if (u8(block[-1 - i] & block[SHARED_BYTES + i]) != 0xFF) return "a store outside shared memory";
+        if (u8(block[-1 - i] & block[SHARED_BYTES + i]) != 0xFF)
+          return "a store outside shared memory";
   }
   return state.fault;
 }

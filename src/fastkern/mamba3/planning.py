@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fastkern.mamba3.layer import SCHEMA, Layer
+from fastkern.mamba3.layer import SCHEMA, Layer, Sizes
 from fastkern.runtime.indexing import divide_up, power_of_two_above
 from fastkern.runtime.plan import Gpu, Launch, Operand, Plan, Pointer, Wide, scratch
 
@@ -20,27 +20,19 @@ _PROJECTED_ROWS, _PROJECTED_DEPTH, _PROJECTION_WARPS = 4, 1024, 4
 
 
 @dataclass(frozen=True)
-class Form:
+class Form(Sizes):
     """A layer as the kernels' one constant."""
 
-    heads: int
-    headdim: int
-    d_state: int
-    groups: int
-    rank: int
-    angles: int
-    is_mimo: bool
     softplus: bool
     normalizes: bool
     x_at: int
-    """This and the following are offsets in a projected token, up to its width."""
+    """This and the following are offsets in a projected token."""
     B_at: int
     C_at: int
     dt_at: int
     a_at: int
     trap_at: int
     angle_at: int
-    width: int
     head_block: int
     """This and the following are padded to powers of two."""
     pair_block: int
@@ -52,7 +44,7 @@ class Form:
         sizes = layer.sizes
         blocks = max(sizes.headdim, 16), max(sizes.d_state // 2, 16), sizes.rank, sizes.angles
         fields: list[Any] = [*vars(sizes).values(), layer.softplus, layer.norm is not None]
-        fields += accumulate(sizes.pieces)
+        fields += accumulate(sizes.pieces[:-1])
         return cls(*fields, *map(power_of_two_above, blocks))
 
 

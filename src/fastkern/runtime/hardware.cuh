@@ -61,7 +61,8 @@ INLINE Vector<float, N> load_once(const Vector<float, N>* address) {
 }
 template <bool STREAMS, int N>
 INLINE void store_once(Vector<float, N>* address, Vector<float, N> v) {
-  if constexpr (STREAMS && N == 4) __stcs(reinterpret_cast<float4*>(address), {v[0], v[1], v[2], v[3]});
+  if constexpr (STREAMS && N == 4)
+    __stcs(reinterpret_cast<float4*>(address), {v[0], v[1], v[2], v[3]});
   else if constexpr (STREAMS && N == 2) __stcs(reinterpret_cast<float2*>(address), {v[0], v[1]});
   else store(address, v);
 }

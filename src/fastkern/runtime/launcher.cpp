@@ -106,7 +106,8 @@ bool needs_dispatcher(Arguments arguments) {
   PyObject* dual_level = PyDict_GetItem(pytorch.forward_ad, pytorch.dual_level_name);
   if (!dual_level || PyLong_AsLong(dual_level) >= 0) return true;
   return std::ranges::any_of(arguments, [](PyObject* value) {
-    if (is_plain_tensor(value)) return impl_of(value)->requires_grad() && c10::GradMode::is_enabled();
+    if (is_plain_tensor(value))
+      return impl_of(value)->requires_grad() && c10::GradMode::is_enabled();
     return PyObject_TypeCheck(value, reinterpret_cast<PyTypeObject*>(pytorch.tensor_type)) != 0;
   });
 }
@@ -404,7 +405,8 @@ PyMODINIT_FUNC PyInit_fastkern_launcher() {
       {"tabulate", tabulate, METH_O, nullptr},
       {"launch", launch, METH_VARARGS, nullptr},
       {}};
-  static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "fastkern_launcher", nullptr, -1, functions};
+  static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "fastkern_launcher", nullptr, -1,
+                                   functions};
   PyObject* module = PyModule_Create(&definition);
   if (module && PyModule_AddType(module, &type) < 0) Py_CLEAR(module);
   return module;

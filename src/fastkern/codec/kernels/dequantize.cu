@@ -47,7 +47,9 @@ INLINE Words<2> signed_pair(float, float low, float high, u32 signs) {
 template <bool WHOLE>
 INLINE void restore(const Arguments& a, Shared& shared, const Stretch& stretch) {
   const int lane = lane_index(), width = least(int(a.padded_width) - stretch.start, WIDEST_BLOCK);
-  const auto block_at = [&](int column) { return WHOLE ? WIDEST_BLOCK : block_holding(column, width); };
+  const auto block_at = [&](int column) {
+    return WHOLE ? WIDEST_BLOCK : block_holding(column, width);
+  };
 
   // The tensor cores widen and add up the entries in an eighth of the instructions.
   float values[64] = {};
@@ -55,13 +57,15 @@ INLINE void restore(const Arguments& a, Shared& shared, const Stretch& stretch) 
   FOR(v, 8) {
     FOR(stage, STAGES) {
       const Entry entry = shared.codebooks.entry(stage, stretch.indices[v / 4][stage], v % 4);
-      FOR(i, 2) multiply(Half{}, values + v * D_SUB + 4 * i, entry[2 * i], entry[2 * i + 1], identity);
+      FOR(i, 2)
+        multiply(Half{}, values + v * D_SUB + 4 * i, entry[2 * i], entry[2 * i + 1], identity);
     }
     const float norm = inverse_root(block_at(64 * lane + v / 4 * 32));
     const float scale = half_of<Half>(stretch.scales[v / 4], 0) * norm;
     FOR(j, D_SUB) values[v * D_SUB + j] *= WHOLE ? scale * stretch.row_scale : scale;
   }
-  transform_registers(values, [&](int, int apart) { return apart < 32 || block_at(64 * lane) > 32; });
+  transform_registers(values,
+                      [&](int, int apart) { return apart < 32 || block_at(64 * lane) > 32; });
 
   float halves[2][32];
   auto& square = shared.squares[warp_index()];

@@ -20,11 +20,13 @@ INLINE bool exists(const Arguments& a, u64 start, u32 element) {
 }
 
 template <class Strides>
-INLINE Real* address(const Arguments& a, Real* first, const Strides& strides, i64 step, u64 start, u32 element) {
+INLINE Real* address(const Arguments& a, Real* first, const Strides& strides, i64 step, u64 start,
+                     u32 element) {
   if constexpr (CONTIGUOUS) return first + start + element;
   // Split so that the compiler sees which elements share a row.
   const int column = start % WIDTH + element % WIDTH;
-  return first + locate(start / WIDTH + element / WIDTH, a.sizes, strides) + column * (RUN > 1 ? 1 : step);
+  return first + locate(start / WIDTH + element / WIDTH, a.sizes, strides) +
+         column * (RUN > 1 ? 1 : step);
 }
 
 // Adds `sign` times a run of the input to `values`.
@@ -84,7 +86,9 @@ struct Tile {
     FOR(turn, VALUES / 32) {
       const u32 index = turn * 32 + lane_index(), j = index % RUN;
       float* row = &at(warp_index(), index / RUN * 32 * RUN);
-      const auto place = [&](int lane) -> float& { return row[lane * RUN + (RUN == 8 ? j ^ (lane & 4) : j)]; };
+      const auto place = [&](int lane) -> float& {
+        return row[lane * RUN + (RUN == 8 ? j ^ (lane & 4) : j)];
+      };
       float column[32];
       FOR(lane, 32) column[lane] = place(lane);
       transform_registers(column, [](int, int apart) { return is_left(apart * RUN); });
@@ -103,7 +107,8 @@ struct Tile {
       FOR(s, SEGMENTS) exchange<N, false>(first_warp + s, element, values + s * N);
       transform_registers(values, [](int, int apart) { return apart >= N; });
       FOR(s, SEGMENTS) {
-        store_scaled<N>(a, tile_start + first_warp * PER_WARP, s * PER_WARP + element, values + s * N);
+        store_scaled<N>(a, tile_start + first_warp * PER_WARP, s * PER_WARP + element,
+                        values + s * N);
       }
     }
   }
@@ -113,7 +118,8 @@ template <bool USES_SHARED, class Shared = Tile>
 INLINE void finish(const Arguments& a, i64 tile_start, float (&values)[VALUES]) {
   if constexpr (USES_SHARED) {
     auto& tile = shared_memory<Shared>();
-    FOR(v, VECTORS) tile.template exchange<RUN, true>(warp_index(), element_of(v), values + v * RUN);
+    FOR(v, VECTORS)
+      tile.template exchange<RUN, true>(warp_index(), element_of(v), values + v * RUN);
     if constexpr (TURNS) tile.transform_lanes();
     tile.finish(a, tile_start);
   } else {
@@ -132,14 +138,16 @@ KERNEL void fwht(const Arguments a) {
   Packed<Real, RUN> runs[VECTORS][PARTS] = {};
   FOR(v, VECTORS) FOR(p, PARTS) {
     if (exists(a, start, element_of(v))) {
-      const Real* run = address(a, a.x, a.x_strides, a.x_step, start + (p - part) * SPAN, element_of(v));
+      const Real* run =
+          address(a, a.x, a.x_strides, a.x_step, start + (p - part) * SPAN, element_of(v));
       runs[v][p] = load_as<Packed<Real, RUN>>(run);
     }
   }
   FOR(v, VECTORS) FOR(p, PARTS) {
     accumulate(Real{}, values + v * RUN, runs[v][p], count_ones(p & part) % 2 ? -1 : 1, p == 0);
   }
-  transform_registers(values, [](int, int apart) { return is_left(apart < RUN ? apart : 32 * apart); });
+  transform_registers(values,
+                      [](int, int apart) { return is_left(apart < RUN ? apart : 32 * apart); });
   FOR(bit, 5) FOR(i, VALUES) {
     if (!TURNS && is_left(RUN << bit)) values[i] = butterfly_across_lanes(values[i], 1 << bit);
   }

@@ -32,7 +32,8 @@ struct Builder {
   INLINE static int first_entry() { return warp_index() / 2 * TILES * 16 + lane_index() / 4; }
 
   INLINE void fetch_entries(const Half* codebooks, int stage) {
-    const Half* first = codebooks + (stage * ENTRIES + first_entry()) * D_SUB + lane_index() % 4 * 2;
+    const Half* first =
+        codebooks + (stage * ENTRIES + first_entry()) * D_SUB + lane_index() % 4 * 2;
     FOR(i, 2 * TILES) entries[i / 2][i % 2] = load_as<u32>(first + i * 8 * D_SUB);
   }
 
@@ -90,12 +91,14 @@ struct Lookup {
   }
 
   // Adds one word of each of the lane's four chunks to sums[2 * row + half].
-  INLINE void add(float* sums, const Table& table, const Words<4> (&indices)[2][2], int word) const {
+  INLINE void add(float* sums, const Table& table, const Words<4> (&indices)[2][2],
+                  int word) const {
     const char* plane = reinterpret_cast<const char*>(&table[0][word / 2][0][word % 2]);
     FOR(turn, 4) {
       Words<4> dots;
       FOR(i, 4) {
-        const u32 offset = permute_bytes(indices[i % 2][i / 2][word], banks[i / 2], selectors[turn]);
+        const u32 offset =
+            permute_bytes(indices[i % 2][i / 2][word], banks[i / 2], selectors[turn]);
         dots[i] = *reinterpret_cast<const u16*>(plane + offset);
       }
       multiply(Half{}, sums, dots, own_sums);
@@ -111,13 +114,16 @@ struct Tile {
 
   // What lies past the end repeats the last row or word. The tables are zero for such words.
   INLINE void fetch(const PackedRows& packed, int rows, u32 unit, int first_row) {
-    const int start = unit / STAGES * SLICE_WORDS, words = least(packed.row_words - start, SLICE_WORDS);
+    const int start = unit / STAGES * SLICE_WORDS,
+              words = least(packed.row_words - start, SLICE_WORDS);
     const u32* stage = packed.indices(unit % STAGES, 0);
     FOR(row, 2) {
-      const u32 first = least(first_row + 8 * row + lane_index() / 4, rows - 1) * packed.row_words + start;
+      const u32 first =
+          least(first_row + 8 * row + lane_index() / 4, rows - 1) * packed.row_words + start;
       FOR(half, 2) {
         if constexpr (WHOLE)
-          indices[row][half] = load_as<Words<4>>(stage + (first + least(4 * chunk_of(half), words - 4)));
+          indices[row][half] =
+              load_as<Words<4>>(stage + (first + least(4 * chunk_of(half), words - 4)));
         else FOR(w, 4)
           indices[row][half][w] = load(stage + (first + least(4 * chunk_of(half) + w, words - 1)));
       }
@@ -145,7 +151,7 @@ struct Tile {
   }
 };
 
-// The rows of one cluster. Its block `rank` finishes the groups of four that are `rank` mod CLUSTER.
+// One cluster's rows. Its block `rank` finishes the groups of four that are `rank` mod CLUSTER.
 struct Share {
   int first, rows;
 
@@ -159,7 +165,8 @@ struct Share {
   INLINE static u32 rank() { return u32(block_index()) % CLUSTER; }
   INLINE static int own_row(u32 i) { return (i / 4 * CLUSTER + rank()) * 4 + i % 4; }
   INLINE int own_rows() const {
-    return u32(rows) / (4 * CLUSTER) * 4 + least(most(int(rows % (4u * CLUSTER) - 4 * rank()), 0), 4);
+    return u32(rows) / (4 * CLUSTER) * 4 +
+           least(most(int(rows % (4u * CLUSTER) - 4 * rank()), 0), 4);
   }
 };
 

@@ -22,7 +22,9 @@ INLINE float softplus(float x) { return most(x, 0.0f) + log1pf(expf(-fabsf(x)));
 INLINE float sigmoid(float x) { return inverse(1 + expf(-x)); }
 
 // A lane's values are in the order of their columns. Those past the end repeat column 0.
-constexpr int member(int pair, int which) { return IS_MIMO ? which * PAIRS + pair : 2 * pair + which; }
+constexpr int member(int pair, int which) {
+  return IS_MIMO ? which * PAIRS + pair : 2 * pair + which;
+}
 INLINE int pair_at(int i) { return lane_index() * PAIRS + (IS_MIMO ? i % PAIRS : i / 2); }
 INLINE bool exists(int i) { return D_STATE == 64 * PAIRS || pair_at(i) < D_STATE / 2; }
 INLINE int column(int i) {
@@ -63,7 +65,9 @@ struct Rotation {
   }
 };
 
-INLINE float of_row(float value, int row) { return float_from(shuffle_word(bits_of(value), 4 * row)); }
+INLINE float of_row(float value, int row) {
+  return float_from(shuffle_word(bits_of(value), 4 * row));
+}
 
 // Lanes 4r to 4r + 3 get the warp's sum of parts[r].
 INLINE float sum_rows(float (&parts)[ROWS]) {
@@ -82,9 +86,12 @@ KERNEL void step(const Arguments a) {
   const int own_row = first_row + lane_index() / 4, channel = least(own_row, HEADDIM - 1);
   const Real* token = a.projected + sequence * a.token_step;
   const auto place = [&](int row, int i) {
-    return a.ssm + job * (HEADDIM * D_STATE) + (least(first_row + row, HEADDIM - 1) * D_STATE + column(i));
+    return a.ssm + job * (HEADDIM * D_STATE) +
+           (least(first_row + row, HEADDIM - 1) * D_STATE + column(i));
   };
-  const auto cached_key = [&](int rank) { return a.k + ((sequence * RANK + rank) * HEADS + head) * D_STATE; };
+  const auto cached_key = [&](int rank) {
+    return a.k + ((sequence * RANK + rank) * HEADS + head) * D_STATE;
+  };
   const auto per_rank = [&](const auto* weight, int rank) {
     return read(weight, (head * RANK + rank) * HEADDIM + channel);
   };
@@ -98,11 +105,14 @@ KERNEL void step(const Arguments a) {
   if (FOLLOWS_PROJECTION) wait_for_predecessor();
   release_successor();
 
-  const float z = read(token, head * HEADDIM + channel), x = read(token + X_AT, head * HEADDIM + channel);
+  const float z = read(token, head * HEADDIM + channel),
+              x = read(token + X_AT, head * HEADDIM + channel);
   const float last_x = read(a.v + job * HEADDIM, channel);
   const float delta = softplus(read(token + DT_AT, head) + read(a.dt_bias, head));
   const float raw_rate = read(token + A_AT, head), trap = read(token + TRAP_AT, head);
-  const float rate = SOFTPLUS ? softplus(raw_rate) : raw_rate < 0 ? inverse(1 - raw_rate) : 1 + raw_rate;
+  const float rate = SOFTPLUS       ? softplus(raw_rate)
+                     : raw_rate < 0 ? inverse(1 - raw_rate)
+                                    : 1 + raw_rate;
   const float decay = expf(-delta * (rate < a.decay_floor ? a.decay_floor : rate));
   float x_weights[RANK], gates[RANK];
   FOR(rank, RANK) {
@@ -131,7 +141,8 @@ KERNEL void step(const Arguments a) {
   FOR(rank, RANK) {
     const auto k = shared.keys[rank][lane_index()], last_k = shared.last_keys[rank][lane_index()];
     FOR(i, OWN) {
-      if (warp_index() == rank % WARPS && exists(i)) store_floats<1>(cached_key(rank) + column(i), &k[i]);
+      if (warp_index() == rank % WARPS && exists(i))
+        store_floats<1>(cached_key(rank) + column(i), &k[i]);
     }
     const float weight = delta * x_weights[rank];
     const float v = sigmoid(trap) * weight * x, last_v = sigmoid(-trap) * decay * weight * last_x;

@@ -85,8 +85,10 @@ struct Clustering {
   INLINE i64 center_of(int i) const {
     double best = FAR, position = FAR;
     for_others([&](int j) {
-      const double weight = get(CENTER_WEIGHT, j), loss = -dot(i, j) * weight, at = get(POSITION, j);
-      if (weight >= 0 && (loss < best || (loss == best && at < position))) best = loss, position = at;
+      const double weight = get(CENTER_WEIGHT, j), loss = -dot(i, j) * weight,
+                   at = get(POSITION, j);
+      if (weight >= 0 && (loss < best || (loss == best && at < position)))
+        best = loss, position = at;
     });
     const double found = least_in_team(best == least_in_team(best) ? position : FAR);
     return get(CENTER_WEIGHT, i) >= 0 ? get(POSITION, i) : found;

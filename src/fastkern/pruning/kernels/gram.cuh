@@ -22,13 +22,15 @@ struct GramTile {
   INLINE void compute(const Work& work, int rows, i64 length, i64 step, Locate row_at) const {
     if (left > top || top >= rows) return;
     const Real* firsts[4];
-    FOR(i, 4) firsts[i] = row_at(least((i < 2 ? top : left) + i % 2 * 8 + lane_index() / 4, rows - 1));
+    FOR(i, 4)
+      firsts[i] = row_at(least((i < 2 ? top : left) + i % 2 * 8 + lane_index() / 4, rows - 1));
 
     double sums[2][2][2] = {};
     ROLLED for (i64 start = 4 * RUN * warp_index(); start < length; start += 4 * RUN * WARPS) {
       const i64 first = start + lane_index() % 4;
       Real values[RUN][4];
-      FOR(k, RUN) FOR(i, 4) values[k][i] = load(firsts[i] + least(first + 4 * k, length - 1) * step);
+      FOR(k, RUN) FOR(i, 4)
+        values[k][i] = load(firsts[i] + least(first + 4 * k, length - 1) * step);
       FOR(k, RUN) {
         double wide[4];
         FOR(i, 4) wide[i] = first + 4 * k < length ? to_double(values[k][i]) : 0;
@@ -38,7 +40,8 @@ struct GramTile {
 
     auto& parts = shared_memory<double[WARPS][TILE][TILE]>();
     FOR(i, 2) FOR(j, 2) FOR(k, 2) {
-      parts[warp_index()][8 * i + lane_index() / 4][8 * j + lane_index() % 4 * 2 + k] = sums[i][j][k];
+      parts[warp_index()][8 * i + lane_index() / 4][8 * j + lane_index() % 4 * 2 + k] =
+          sums[i][j][k];
     }
     sync_block();
     const int down = thread_index() / TILE, across = thread_index() % TILE;
