@@ -4,13 +4,15 @@ TORCH ?=
 DEFAULT_TORCH := torch==2.13.0 "triton==3.7.1; sys_platform == 'linux'"
 PYTEST_ARGS ?=
 ASV_ARGS ?=
+FAMILY ?=
+CHECK_ARGS ?=
 
 VENV := .venv
 RUN := $(VENV)/bin/python -m
 INSTALL := $(RUN) pip install --quiet --disable-pip-version-check
 has = -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("$(1)"))'
 
-.PHONY: test test-neuron bench lint sanitize setup
+.PHONY: test test-neuron bench check lint sanitize setup
 
 test: $(VENV)/.has-test
 	$(RUN) pytest $(PYTEST_ARGS)
@@ -26,6 +28,9 @@ bench: $(VENV)/.has-bench
 	$(RUN) asv run $(ASV_ARGS) 'HEAD^!'
 	$(RUN) asv publish
 	@echo "The site is in .asv/html. To open it: $(RUN) asv preview --browser"
+
+check: $(VENV)/.has-bench
+	@$(RUN) benchmarks.check $(FAMILY) $(CHECK_ARGS)
 
 lint: $(VENV)/.has-lint
 	$(RUN) ruff check .

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -158,3 +159,27 @@ def test_registering_keeps_what_asv_knows(project, others):
         path.write_text(original)
     assert entries.items() <= known.items()
     assert len(known) - 1 == {0: 1, 1: 1, 2: 3}[len(others)]
+
+
+def test_check_sees_what_asv_cannot_in_a_clone_without_main(project):
+    def check(*arguments):
+        selection = r"""--bench "Portable.*within.*bf16.*1x4096" """ + " ".join(arguments)
+        return project.run("make", "-s", "check", "FAMILY=activation", f"CHECK_ARGS={selection}")
+
+    family = project.package / "activation" / "__init__.py"
+    project.git("switch", "--detach", "main")
+    family.write_text(family.read_text() + FAULTS)
+    assert "uncommitted changes" in check().stderr
+    project.commit()
+    project.git("update-ref", "refs/remotes/origin/main", "HEAD")
+    family.write_text(family.read_text() + "del silu_and_mul_quant\n")
+    project.commit()
+    project.git("branch", "--move", "main", "aside")
+    try:
+        done, harmless = check(), check("--base aside --bench \"within.*'silu_and_mul'\"")
+    finally:
+        project.git("branch", "--move", "aside", "main")
+    assert done.returncode != 0
+    assert re.search(r"wrong on both commits \| .*'gelu_quick'", done.stdout), done.stderr
+    assert re.search(r"stopped running \| .*'silu_and_mul_quant'", done.stdout)
+    assert (harmless.returncode, harmless.stdout[:17]) == (0, "**No regression**")
