@@ -21,7 +21,6 @@ DEVICE_TYPES = ("neuron", "xla")
 _GUIDE = "https://awsdocs-neuron.readthedocs-hosted.com/en/latest/setup/index.html"
 
 
-@torch.compiler.assume_constant_result
 def _require(module: str) -> None:
     try:
         importlib.import_module(module)
@@ -73,7 +72,8 @@ class NeuronMamba3Mixer(Mamba3Mixer):
     ) -> tuple[Tensor, Mamba3Cache]:
         if self.use_nki_ssd and _is_on_neuron(u):
             check_tiles(self.sizes, self.chunk_size)
-            _require("nki.isa")
+            if not torch.compiler.is_dynamo_compiling():
+                _require("nki.isa")
         return super().forward(u, cache, cu_seqlens)
 
     def _mix(
