@@ -4,8 +4,9 @@ from torch import nn
 from benchmarks import codec_truth
 from benchmarks.harness import errors
 from fastkern.codec import PackedWeight, QuantizedLinear, ops
+from fastkern.runtime.op import Op
 
-DEFINITIONS = {op.name: op for op in vars(ops).values() if isinstance(op, ops.Op)}
+DEFINITIONS = {op.name: op for op in vars(ops).values() if isinstance(op, Op)}
 HALVES = [torch.float16, torch.bfloat16]
 TOKENS = torch.tensor([3, 7])
 

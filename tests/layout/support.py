@@ -3,8 +3,9 @@ import torch
 
 from fastkern import layout
 from fastkern.layout import ops, reference
+from fastkern.runtime.op import Op
 
-DEFINITIONS = {op.name: op for op in vars(ops).values() if isinstance(op, ops.Op)}
+DEFINITIONS = {op.name: op for op in vars(ops).values() if isinstance(op, Op)}
 every_op = pytest.mark.parametrize("op", DEFINITIONS)
 
 

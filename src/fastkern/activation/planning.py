@@ -96,7 +96,7 @@ def plan(
                 "out_strides": tuple(axis.strides[0] for axis in piece[::-1]),
                 "x_strides": tuple(axis.strides[1] for axis in piece[::-1]),
             }
-            grid = (-(-vectors // block), 1, 1)
+            grid = (indexing.divide_up(vectors, block), 1, 1)
             found.append(Launch(kernel.activation_kernel, grid, tile.warps, arguments, constants))
         return found
 

@@ -2,6 +2,8 @@
 
 from numbers import Integral
 
+from fastkern.runtime.indexing import divide_up
+
 D_SUB = 8
 """Weights per codebook entry."""
 CB_BITS = 8
@@ -17,7 +19,7 @@ ROW_MULTIPLE = 32
 
 
 def padded_width(in_features: int) -> int:
-    return -(-in_features // ROW_MULTIPLE) * ROW_MULTIPLE
+    return divide_up(in_features, ROW_MULTIPLE) * ROW_MULTIPLE
 
 
 def rotation_blocks(width: int) -> list[int]:
@@ -27,7 +29,7 @@ def rotation_blocks(width: int) -> list[int]:
 
 
 def group_count(weights: int) -> int:
-    return -(-weights // GROUP)
+    return divide_up(weights, GROUP)
 
 
 def stages_for(bits: object) -> int:

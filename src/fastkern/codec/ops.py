@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from functools import partial
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from fastkern.codec import hadamard, planning, products, reference, shapes
-from fastkern.runtime.op import Op
-from fastkern.runtime.plan import Plan
+from fastkern.runtime.op import define
 
 _STORED = dict.fromkeys(("codebooks", "indices", "scales"), "Tensor")
 _PACKED = _STORED | dict.fromkeys(("row_scales", "signs"), "Tensor")
 
 
-def _define(plan: Callable[..., Plan], **parameters: str) -> Op:
-    name = plan.__name__
-    return Op(name, parameters, getattr(shapes, name), getattr(reference, name), plan)
-
-
+_define = partial(define, shapes, reference)
 DECODE = _define(planning.decode, **_STORED)
 FWHT = _define(hadamard.fwht, x="Tensor", scale="float")
 DEQUANTIZE = _define(planning.dequantize, **_PACKED, like="Tensor")

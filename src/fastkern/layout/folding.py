@@ -72,7 +72,7 @@ def _pieces(
             indexing.merge(side) or side[:1] for side in (axes[: len(rows)], axes[len(rows) :])
         ]
         counts = [math.prod(axis.size for axis in side) for side in sides]
-        down, across = (-(-count // extent) for count, extent in zip(counts, shape, strict=True))
+        down, across = map(indexing.divide_up, counts, shape)
         geometry = indexing.divider(across), *zip(counts, map(indexing.walk, sides), strict=True)
         out_start, x_start, channel, frame = starts
         yield _Piece(out_start, x_start, channel, frame, (down * across, 1, 1), geometry)

@@ -2,23 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from fastkern.layout import folding, moves, reference, shapes
-from fastkern.runtime.op import Op
-from fastkern.runtime.plan import Plan
+from fastkern.runtime.op import define
 
-
-def _define(plan: Callable[..., Plan], out_may_be: str | None = None, **parameters: str) -> Op:
-    """An op's check and reference have the name of its planner."""
-    name = plan.__name__
-    return Op(name, parameters, getattr(shapes, name), getattr(reference, name), plan, out_may_be)
-
-
+_define = partial(define, shapes, reference)
 _TRANSPOSE = _define(moves.ndhwc_to_ncdhw, x="Tensor")
 _TRANSPOSE_BIAS = _define(moves.ndhwc_to_ncdhw_bias, x="Tensor", bias="Tensor")
 _TRANSPOSE_ADD = _define(

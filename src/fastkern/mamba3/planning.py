@@ -16,7 +16,7 @@ from fastkern.runtime.plan import Gpu, Launch, Operand, Plan, Pointer, Wide, scr
 
 _STEP_KERNEL, _STEP_ROWS = Path(__file__).with_name("kernels") / "step.cu", 8
 _SCALARS, _PREPARE_WARPS = 5, 8
-_PROJECTED_ROWS, _PROJECTED_DEPTH, _PROJECTION_WARPS = 4, 1024, 4
+_PROJECTED_ROWS, _PROJECTED_DEPTH, _PROJECTION_WARPS = 4, 2048, 4
 
 
 @dataclass(frozen=True)
@@ -151,7 +151,7 @@ def _projection(gpu: Gpu, out: Any, x: Any, x_strides: Any, weight: Operand, bat
         "X_STEP": x_strides[-1],
         "STRIDES": weight.strides,
         "SHAPE": weight.shape,
-        "TILE": (_PROJECTED_ROWS, min(power_of_two_above(depth), 2 * _PROJECTED_DEPTH)),
+        "TILE": (_PROJECTED_ROWS, min(power_of_two_above(depth), _PROJECTED_DEPTH)),
         "ARCH": gpu.arch,
     }
     blocks = batch * divide_up(rows, _PROJECTED_ROWS)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,15 +10,9 @@ from torch.compiler import is_dynamo_compiling
 
 from fastkern.pruning import planning, reference, shapes
 from fastkern.runtime import checks
-from fastkern.runtime.op import Op
-from fastkern.runtime.plan import Plan
+from fastkern.runtime.op import define
 
-
-def _define(plan: Callable[..., Plan], **parameters: str) -> Op:
-    name = plan.__name__
-    return Op(name, parameters, getattr(shapes, name), getattr(reference, name), plan)
-
-
+_define = partial(define, shapes, reference)
 RANK = _define(planning.matrix_rank, A="Tensor", rtol="float", real_rows="Tensor?")
 SCORES = _define(
     planning.sparse_vision_attn, patch_tokens="Tensor", text_embeds="Tensor", kept_indices="Tensor"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -117,3 +118,15 @@ class Op:
         if self.launcher is None:
             self.eager = self.launcher = native.new_launcher(self._route)
         return self.launcher.record(program.build(plan, output, device), out, *inputs)
+
+
+def define(
+    shapes: ModuleType,
+    reference: ModuleType,
+    plan: Callable[..., Plan],
+    out_may_be: str | None = None,
+    **parameters: str,
+) -> Op:
+    """The op that is named like its planner, as are its check and its reference."""
+    name = plan.__name__
+    return Op(name, parameters, getattr(shapes, name), getattr(reference, name), plan, out_may_be)
