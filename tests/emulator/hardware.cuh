@@ -101,7 +101,6 @@ void store(T* address, T value) {
   emulator::check(address, sizeof(T), 2);
   *address = value;
 }
-inline void store_streaming(Words<4>* address, Words<4> words) { store(address, words); }
 template <bool, class T>
 T load_once(const T* address) { return load(address); }
 template <bool, class T>

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from fastkern.runtime.device_functions import (
-    divide,
+    locate,
     prefetch,
     release_successor,
     to_fp8_bits,
@@ -19,9 +19,7 @@ def activation_kernel(
     up_ptr: tl.tensor,
     scale_ptr: tl.tensor,
     vectors: tl.int32,
-    dividers: tl.tuple,
-    out_strides: tl.tuple,
-    x_strides: tl.tuple,
+    walk: tl.tuple,
     FORMULA: tl.constexpr,
     VECTOR: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -32,19 +30,12 @@ def activation_kernel(
 ) -> None:
     """Computes `BLOCK` runs of `VECTOR` adjacent elements, wherever the rows end.
 
-    Strides count vectors and list the innermost axis first. The outermost axis has no divider.
-    `up_ptr` and `scale_ptr` may be None.
+    `walk` counts vectors, in the output and then in the input. `up_ptr` and `scale_ptr` may be None.
     """
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside = (index < vectors)[:, None]
-    out_start = 0
-    x_start = 0
-    for axis in tl.static_range(len(dividers)):
-        index, position = divide(index, dividers[axis])
-        out_start += position * out_strides[axis]
-        x_start += position * x_strides[axis]
-    out_start = (out_start + index * out_strides[len(dividers)])[:, None] * VECTOR
-    x_start = (x_start + index * x_strides[len(dividers)])[:, None] * VECTOR
+    out_start = locate(index, walk, 0)[:, None] * VECTOR
+    x_start = locate(index, walk, 1)[:, None] * VECTOR
     lanes = tl.arange(0, VECTOR)[None, :]
 
     if PREFETCH:

@@ -92,9 +92,7 @@ def plan(
                 "up_ptr": x.pointer(x_start + up_offset, vector) if gated else None,
                 "scale_ptr": scale.pointer() if scale else None,
                 "vectors": vectors,
-                "dividers": tuple(indexing.divider(axis.size) for axis in piece[:0:-1]),
-                "out_strides": tuple(axis.strides[0] for axis in piece[::-1]),
-                "x_strides": tuple(axis.strides[1] for axis in piece[::-1]),
+                "walk": indexing.walk(piece),
             }
             grid = (indexing.divide_up(vectors, block), 1, 1)
             found.append(Launch(kernel.activation_kernel, grid, tile.warps, arguments, constants))

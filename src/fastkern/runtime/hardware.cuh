@@ -40,13 +40,7 @@ INLINE void store(T* address, T value) {
     *address = value;
 }
 
-// For output too large to stay in L2: it leaves first, and so spares what is still to be read.
-INLINE void store_streaming(Words<4>* address, Words<4> words) {
-  asm volatile("st.global.cs.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(words[0]),
-               "r"(words[1]), "r"(words[2]), "r"(words[3]));
-}
-
-// With STREAMS, likewise for data that is read and written once.
+// With STREAMS, for data too large to stay in L2: it leaves first, and so spares the rest.
 template <bool STREAMS, int N>
 INLINE Vector<float, N> load_once(const Vector<float, N>* address) {
   if constexpr (STREAMS && N == 4) {
@@ -59,11 +53,12 @@ INLINE Vector<float, N> load_once(const Vector<float, N>* address) {
     return load(address);
   }
 }
-template <bool STREAMS, int N>
-INLINE void store_once(Vector<float, N>* address, Vector<float, N> v) {
-  if constexpr (STREAMS && N == 4)
-    __stcs(reinterpret_cast<float4*>(address), {v[0], v[1], v[2], v[3]});
-  else if constexpr (STREAMS && N == 2) __stcs(reinterpret_cast<float2*>(address), {v[0], v[1]});
+template <bool STREAMS, class T>
+INLINE void store_once(T* address, T v) {
+  if constexpr (STREAMS && sizeof(T) == 16)
+    __stcs(reinterpret_cast<float4*>(address), reinterpret_cast<float4&>(v));
+  else if constexpr (STREAMS && sizeof(T) == 8)
+    __stcs(reinterpret_cast<float2*>(address), reinterpret_cast<float2&>(v));
   else store(address, v);
 }
 

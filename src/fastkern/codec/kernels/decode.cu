@@ -56,7 +56,7 @@ KERNEL void decode(const Arguments a) {
       const i64 first = job * JOB + (v * 32 + lane_index()) * D_SUB;
       Entry words;
       FOR(j, 4) words[j] = pack(Half{}, values[2 * j], values[2 * j + 1]);
-      if constexpr (DENSE) store_streaming(reinterpret_cast<Entry*>(a.out + first), words);
+      if constexpr (DENSE) store_once<true>(reinterpret_cast<Entry*>(a.out + first), words);
       else FOR(j, D_SUB) store_floats<1>(a.out + (first + j) * a.out_step, values + j);
     }
   }
