@@ -5,12 +5,9 @@ A case is named by its mode, batch x length, and its kind. Every parameter is ra
 
 from __future__ import annotations
 
-import functools
 import importlib
 import itertools
-import runpy
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -30,6 +27,7 @@ from benchmarks.harness.case import (
     find_op,
 )
 from benchmarks.harness.errors import Errors, Truth
+from benchmarks.simulators import nki_standin
 
 OPS = ("prefill", "compiled_prefill", "decode")
 KINDS = {"SISO": {"chunk_size": 64}, "MIMO": {"is_mimo": True, "mimo_rank": 4, "chunk_size": 16}}
@@ -168,7 +166,7 @@ class Decode(_Mamba3):
 
 
 class StandIn(Prefill):
-    """The NKI kernel's source under the tests' NumPy stand-in. It says nothing of hardware."""
+    """The NKI kernel's source under a NumPy stand-in. It says nothing of hardware."""
 
     def inputs(self, device: torch.device) -> Inputs:
         return self.tokens(device, self.size[1]), self.layer(device, "NeuronMamba3Mixer")
@@ -179,19 +177,13 @@ class StandIn(Prefill):
 
     def ours(self, inputs: Inputs) -> Calls:
         def output_and_counts() -> tuple[Tensor, Any]:
-            with _stand_in()["as_neuron"]() as counts:
+            with nki_standin.as_neuron() as counts:
                 return _output(inputs[1], inputs[0]), counts
 
         return Calls(output_and_counts)
 
     def yardsticks(self) -> dict[str, Binder]:
         return {}
-
-
-@functools.cache
-def _stand_in() -> dict[str, Any]:
-    # By its path, because asv makes only this package importable.
-    return runpy.run_path(str(Path(__file__).parents[1] / "tests" / "nki_standin.py"))
 
 
 def _with_float64(device: torch.device) -> torch.device:

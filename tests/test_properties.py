@@ -5,12 +5,11 @@ FASTKERN_EXAMPLES sets how many seeds each op gets.
 
 import os
 import random
-from contextlib import ExitStack
 
 import pytest
 import torch
 
-from fastkern import activation, codec, layout, mamba3, pruning
+from fastkern import activation, codec, layout, pruning
 from tests.backends import BACKENDS, ops_interpreted
 from tests.codec.support import packed
 from tests.layout import support as layout_support
@@ -141,9 +140,7 @@ def test_kernel_matches_reference(backend, op, seed):
     dtype = draws.choice(FLOATS)
     function, arguments = OPS[op](draws, dtype)
     wanted = results(function, arguments, torch.clone)
-    with ExitStack() as stack:
-        for family in (activation, codec, layout, mamba3, pruning):
-            stack.enter_context(ops_interpreted(family.ops, backend == "interpreter"))
+    with ops_interpreted(backend == "interpreter"):
         found = results(function, arguments, lambda tensor: draws.scattered(tensor.to(device)))
     for ours, exact in zip(found, wanted, strict=True):
         assert (ours.shape, ours.dtype) == (exact.shape, exact.dtype)

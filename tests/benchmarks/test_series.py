@@ -32,7 +32,7 @@ RELEASED |= {name: (each["tracks"], [each["cases"]]) for name, each in NAMED_CAS
 MEASURING = [f"{family}.py" for family in ("activation", "layout", "codec", "pruning", "mamba3")]
 MEASURING += [f"{family}_truth.py" for family in ("codec", "pruning", "mamba3")]
 MEASURING += [f"harness/{name}.py" for name in ("errors", "memory", "recording", "suite", "timers")]
-REVIEWED = ("1", "61070c667aaa")
+REVIEWED = ("1", "a845e9f599dc")
 
 
 def test_released_series_keep_their_names():

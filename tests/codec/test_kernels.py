@@ -5,6 +5,8 @@ import torch
 
 from benchmarks import codec_truth
 from fastkern.codec import hadamard, products
+from fastkern.codec.ops import PACKED_LINEAR
+from tests.backends import interpreter
 from tests.codec.support import DEFINITIONS, HALVES, assert_close, assert_product, call, packed
 from tests.machine_code import A100
 
@@ -159,9 +161,8 @@ def test_product_keeps_nan_to_its_token(backend):
 
 @pytest.mark.parametrize("gpu", [A100, A100._replace(arch=89, shared_bytes=99 * 1024)])
 def test_gpus_without_clusters_or_with_little_shared_memory(gpu):
-    interpreter = pytest.importorskip("tests.interpreter")
     weight, x = packed(20, 160, 4, "cpu"), torch.randn(1, 160).half()
-    found = interpreter.run(products.packed_linear, x.new_zeros(1, 20), x, *weight, None, gpu=gpu)
+    found = interpreter().run(PACKED_LINEAR, None, x, *weight, None, gpu=gpu)
     assert_product(found, x, codec_truth.weight(*weight))
 
 

@@ -1,12 +1,11 @@
 import pytest
 import torch
 
-from fastkern.mamba3 import ops
 from tests.backends import BACKENDS, ops_interpreted
 
 
 @pytest.fixture(params=BACKENDS)
 def backend_device(request):
     """The device on which the mixer takes this backend, with gradients off."""
-    with ops_interpreted(ops, request.param == "interpreter"), torch.no_grad():
+    with ops_interpreted(request.param == "interpreter"), torch.no_grad():
         yield "cuda" if request.param == "cuda" else "cpu"

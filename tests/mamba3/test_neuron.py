@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from benchmarks.harness import machine
+from benchmarks.simulators import nki_standin
 from fastkern.mamba3 import Mamba3Mixer, NeuronMamba3Mixer
-from tests import nki_standin
 from tests.mamba3.support import (
     GOLDEN_CASES,
     MIMO,

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from tests import nki_standin
-from tests.nki_standin import Violation, jit
-from tests.nki_standin import isa as nisa
-from tests.nki_standin import language as nl
+from benchmarks.simulators import nki_standin
+from benchmarks.simulators.nki_standin import Violation, jit
+from benchmarks.simulators.nki_standin import isa as nisa
+from benchmarks.simulators.nki_standin import language as nl
 
 
 def sbuf(*shape, dtype=nl.float32):

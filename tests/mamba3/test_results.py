@@ -153,7 +153,7 @@ def test_offsets_that_were_not_checked_stay_in_bounds(monkeypatch):
     monkeypatch.setattr(ops, "_check_offsets", lambda *_: None)
     mixer = make(SISO, "cpu")
     u = tokens(mixer, 1, 40)
-    with ops_interpreted(ops, True), torch.no_grad():
+    with ops_interpreted(True), torch.no_grad():
         y, _ = mixer(u, cu_seqlens=torch.tensor([-5, 2**40, 3, -(2**40)]))
     assert y.shape == u.shape
 

@@ -1,11 +1,10 @@
 import pytest
 
-from fastkern.pruning import ops
 from tests.backends import BACKENDS, ops_interpreted
 
 
 @pytest.fixture(params=BACKENDS)
 def backend_device(request):
     """The device on which the public functions take this backend."""
-    with ops_interpreted(ops, request.param == "interpreter"):
+    with ops_interpreted(request.param == "interpreter"):
         yield "cuda" if request.param == "cuda" else "cpu"

@@ -1,27 +1,11 @@
-import dataclasses
 from itertools import accumulate
 
 import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from fastkern.pruning import pack_varlen_batch, packed_to_padded, packing, unpack_varlen_batch
-from fastkern.runtime import direct
-from fastkern.runtime.plan import SCRATCH_SLOT
-from tests import emulator
-
-
-def emulated(token_list):
-    table, first = direct.tabulate(token_list), token_list[0]
-    # Both in one buffer, because the emulator lets a kernel write to one tensor.
-    size = table[0] * table[1]
-    buffer = torch.full((size + -size % 4 + 4 * len(token_list) + 4,), 99, dtype=torch.uint8)
-    packed, offsets = buffer[:size], buffer[size + -size % 4 :].view(torch.int32)
-    for capacity, blocks, parameters in packing.launches(table, packed, offsets):
-        launch = dataclasses.replace(packing.blueprint(table[2], capacity), grid=(blocks, 1, 1))
-        slots = {0: buffer} | dict(enumerate(token_list, SCRATCH_SLOT + 1))
-        emulator.launch(launch, 90, slots, False, parameters)
-    return packed.view(first.dtype).view(table[0], first.shape[1]), offsets
+from benchmarks.simulators.packing import emulated
+from fastkern.pruning import pack_varlen_batch, packed_to_padded, unpack_varlen_batch
 
 
 @pytest.fixture(params=["cpu", "emulator", pytest.param("cuda", marks=pytest.mark.gpu)])

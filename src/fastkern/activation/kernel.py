@@ -30,7 +30,8 @@ def activation_kernel(
 ) -> None:
     """Computes `BLOCK` runs of `VECTOR` adjacent elements, wherever the rows end.
 
-    `walk` counts vectors, in the output and then in the input. `up_ptr` and `scale_ptr` may be None.
+    `walk` counts vectors, in the output and then in the input.
+    `up_ptr` and `scale_ptr` may be None.
     """
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside = (index < vectors)[:, None]

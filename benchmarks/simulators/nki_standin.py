@@ -4,14 +4,18 @@ It checks arithmetic and our reading of those rules. It does not show that a ker
 A tile counts against its memory for as long as the kernel holds a reference to it.
 """
 
+from __future__ import annotations
+
 import functools
 import importlib
 import math
 import sys
 import weakref
 from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import ModuleType, SimpleNamespace
+from typing import Any
 from unittest import mock
 
 import numpy as np
@@ -22,6 +26,7 @@ PARTITIONS, BANK = 128, 512
 # Per partition: bytes of the smallest SBUF, and PSUM banks.
 CAPACITY = {SBUF: 24 * 2**20 // PARTITIONS, PSUM: 8}
 KERNEL_MODULE = "fastkern.mamba3.neuron.kernel"
+_Function = Callable[..., Any]
 
 machine = SimpleNamespace(cores=1, core=0, counts=Counter(), used=Counter(), shared=[], taken=0)
 
@@ -30,19 +35,21 @@ class Violation(Exception):
     """The kernel breaks a documented rule."""
 
 
-def require(holds, rule):
+def require(holds: bool, rule: str) -> None:
     if not holds:
         raise Violation(rule)
 
 
 class Tile:
-    def __init__(self, data, space, is_sum=None, whole=None):
+    def __init__(
+        self, data: np.ndarray, space: str, is_sum: Any = None, whole: Tile | None = None
+    ) -> None:
         self.data, self.space, self.whole = data, space, whole
         self.shape, self.dtype = data.shape, data.dtype
         # Where a matmul wrote last.
         self.is_sum = np.zeros(data.shape, bool) if is_sum is None else is_sum
 
-    def __getitem__(self, index):
+    def __getitem__(self, index: Any) -> Tile:
         index = index if isinstance(index, tuple) else (index,)
         for part, size in zip(index, self.shape, strict=False):
             start, stop = (
@@ -56,17 +63,17 @@ class Tile:
             require((index[0].start or 0) % step == 0, "a misaligned first partition")
         return view
 
-    def write(self, values, is_sum=False):
+    def write(self, values: np.ndarray, is_sum: bool = False) -> None:
         require(self.space != HBM, "an argument is read-only")
         self.data[...] = values.reshape(self.shape)
         self.is_sum[...] = is_sum
 
     @property
-    def rows(self):
+    def rows(self) -> np.ndarray:
         return self.data.reshape(self.shape[0], -1).astype(np.float32)
 
 
-def ndarray(shape, dtype, buffer):
+def ndarray(shape: Any, dtype: Any, buffer: str) -> Tile:
     require(dtype in (np.float32, np.float16), "an unknown dtype")
     tile = Tile(np.full(shape, np.nan, dtype), buffer)
     if buffer == SHARED_HBM:
@@ -87,42 +94,44 @@ def ndarray(shape, dtype, buffer):
     return tile
 
 
-def _instruction(function):
+def _instruction(function: _Function) -> _Function:
     @functools.wraps(function)
-    def counted(**arguments):
+    def counted(**arguments: Any) -> None:
         machine.counts[function.__name__] += 1
         function(**arguments)
 
     return counted
 
 
-def _check_elementwise(dst, *inputs):
+def _check_elementwise(dst: Tile, *inputs: Tile) -> None:
     require(all(t.space in CAPACITY for t in (dst, *inputs)), "only DMA reaches HBM")
     require(sum(t.space == PSUM for t in inputs) <= 1, "two inputs in PSUM")
     require(all(t.rows.shape == dst.rows.shape for t in inputs), "unequal sizes")
 
 
 @_instruction
-def dma_copy(dst, src):
+def dma_copy(dst: Tile, src: Tile) -> None:
     require(PSUM not in (dst.space, src.space), "DMA does not reach PSUM")
     require(dst.data.size == src.data.size, "unequal sizes")
     dst.write(src.data)
 
 
 @_instruction
-def tensor_copy(dst, src):
+def tensor_copy(dst: Tile, src: Tile) -> None:
     _check_elementwise(dst, src)
     dst.write(src.rows)
 
 
 @_instruction
-def tensor_tensor(dst, data1, data2, op):
+def tensor_tensor(dst: Tile, data1: Tile, data2: Tile, op: _Function) -> None:
     _check_elementwise(dst, data1, data2)
     dst.write(op(data1.rows, data2.rows))
 
 
 @_instruction
-def scalar_tensor_tensor(dst, data, op0, operand0, op1, operand1):
+def scalar_tensor_tensor(
+    dst: Tile, data: Tile, op0: _Function, operand0: Any, op1: _Function, operand1: Tile
+) -> None:
     _check_elementwise(dst, data, operand1)
     if isinstance(operand0, Tile):
         require(operand0.space in CAPACITY, "only DMA reaches HBM")
@@ -133,7 +142,7 @@ def scalar_tensor_tensor(dst, data, op0, operand0, op1, operand1):
 
 
 @_instruction
-def nc_matmul(dst, stationary, moving, accumulate=None):
+def nc_matmul(dst: Tile, stationary: Tile, moving: Tile, accumulate: bool | None = None) -> None:
     spaces = stationary.space, moving.space, dst.space
     require(spaces == (SBUF, SBUF, PSUM), "a matmul goes from SBUF to PSUM")
     require(
@@ -147,8 +156,8 @@ def nc_matmul(dst, stationary, moving, accumulate=None):
     dst.write(stationary.rows.T @ moving.rows + (dst.rows if adds else 0), is_sum=True)
 
 
-def jit(kernel):
-    def run(*tensors):
+def jit(kernel: _Function) -> _Function:
+    def run(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         arguments = [Tile(tensor.numpy(force=True), HBM) for tensor in tensors]
         machine.shared = []
         for core in range(machine.cores):
@@ -162,7 +171,7 @@ def jit(kernel):
     return run
 
 
-def _module(name, **contents):
+def _module(name: str, **contents: Any) -> ModuleType:
     module = ModuleType(name)
     vars(module).update(contents)
     return module
@@ -185,7 +194,7 @@ _MODULES["nki"] = _module("nki", jit=jit, language=language, isa=isa)
 
 
 @contextmanager
-def as_neuron(cores=1):
+def as_neuron(cores: int = 1) -> Iterator[Counter[str]]:
     """Makes CPU tensors take the Neuron path, over this stand-in. Yields the instruction counts."""
     machine.cores, machine.counts = cores, Counter()
     # `mock.patch.dict` would also forget whatever else is imported meanwhile.

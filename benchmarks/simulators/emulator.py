@@ -3,32 +3,36 @@
 Every global access is held against the bytes of the call's own elements.
 """
 
+from __future__ import annotations
+
 import ctypes
 import functools
 import struct
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
 from fastkern.runtime import compiler, cuda_source, memory, program
-from fastkern.runtime.plan import SCRATCH_SLOT
+from fastkern.runtime.plan import SCRATCH_SLOT, Launch
 
 LOAD, STORE = 1, 2
 # Few enough that a persistent kernel's loop turns.
 RESIDENT_CLUSTERS = 2
-_HERE = Path(__file__).parent
+_STAND_IN = Path(__file__).with_name("cuda")
 _FLAGS = ["-std=c++20", "-O1", "-w", "-shared", "-fPIC", "-fno-strict-aliasing", "-fno-gnu-unique"]
 # A fortified `longjmp` refuses to change stacks.
 _FLAGS += ["-U_FORTIFY_SOURCE", "-ffp-contract=off", "-fvisibility-inlines-hidden"]
 
 
 @functools.cache
-def _build(unit, kernel):
+def _build(unit: str, kernel: Path) -> Any:
     text = f'{unit}#define ENTRY {kernel.stem}\n#include "scheduler.cuh"\n'
-    folders = [f"-I{folder}" for folder in (_HERE, cuda_source.HEADERS, kernel.parent)]
+    folders = [f"-I{folder}" for folder in (_STAND_IN, cuda_source.HEADERS, kernel.parent)]
     with tempfile.TemporaryDirectory() as folder:
         command = ["g++", *_FLAGS, *folders, "-xc++", "-", "-o", f"{folder}/kernel.so"]
         subprocess.run(command, input=text, text=True, check=True)
@@ -37,19 +41,26 @@ def _build(unit, kernel):
     return entry
 
 
-def _rights(tensor, right):
+def _rights(tensor: torch.Tensor, right: int) -> np.ndarray:
     rights = np.zeros(memory.span(tensor), dtype=np.uint8)
     strides = [*(step * tensor.itemsize for step in tensor.stride()), 1]
     np.lib.stride_tricks.as_strided(rights, (*tensor.shape, tensor.itemsize), strides)[...] = right
     return rights
 
 
-def _word(value, slots):
+def _word(value: Any, slots: dict[int, Any]) -> bytes:
     slot, word = program.encode_parameter(value)
     return struct.pack("q", word if slot == program.NO_SLOT else word + slots[slot].data_ptr())
 
 
-def launch(planned, arch, slots, follows_own_launch, words=None, also_written=()):
+def launch(
+    planned: Launch,
+    arch: int,
+    slots: dict[int, Any],
+    follows_own_launch: bool,
+    words: bytes | None = None,
+    also_written: Sequence[int] = (),
+) -> None:
     """Runs in both orders of threads, which must agree. `words` replaces its arguments."""
     entry = _build(cuda_source.translation_unit(planned, arch), planned.kernel)
     words = words or b"".join(_word(value, slots) for value in compiler.parameters(planned))

@@ -4,8 +4,12 @@ The shims supply what the interpreter lacks, and hold every load and store again
 of the call's own elements.
 """
 
+from __future__ import annotations
+
 import ctypes
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
 from unittest import mock
 
 import numpy as np
@@ -15,8 +19,9 @@ from triton.language.extra import libdevice
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from fastkern.runtime.plan import SCRATCH_SLOT, Gpu, Operand, Pointer, Wide, as_operands
-from tests import emulator
+from benchmarks.simulators import emulator, machine_code
+from fastkern.runtime.op import Op
+from fastkern.runtime.plan import SCRATCH_SLOT, Gpu, Launch, Operand, Pointer, Wide, as_operands
 
 # The interpreter has no sm_90 instructions, and is quickest with the large blocks of a small GPU.
 SMALL_GPU = Gpu(arch=80, multiprocessors=1, l2_bytes=2**17, shared_bytes=99 * 1024)
@@ -24,9 +29,10 @@ SMALL_GPU = Gpu(arch=80, multiprocessors=1, l2_bytes=2**17, shared_bytes=99 * 10
 _builder = interpreter.interpreter_builder
 _LIBRARY = ("exp", "erf", "log1p", "tanh")
 _Handle = interpreter.TensorHandle
+_Function = Callable[..., Any]
 
 
-def _addresses(tensor):
+def _addresses(tensor: torch.Tensor) -> np.ndarray:
     found = np.array([tensor.data_ptr()], dtype=np.uint64)
     for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
         steps = np.arange(size, dtype=np.uint64) * np.uint64(stride * tensor.itemsize)
@@ -34,30 +40,32 @@ def _addresses(tensor):
     return np.unique(found)
 
 
-def _check(pointers, mask, allowed, action):
+def _check(pointers: _Handle, mask: _Handle, allowed: np.ndarray, action: str) -> None:
     touched = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
     nearest = allowed[np.searchsorted(allowed, touched).clip(max=len(allowed) - 1)]
     assert (nearest == touched).all(), f"{action} outside the call's tensors"
 
 
-def _guarded(method, mask_position, allowed, action):
-    def call(*arguments):
+def _guarded(method: _Function, mask_position: int, allowed: np.ndarray, action: str) -> _Function:
+    def call(*arguments: Any) -> Any:
         _check(arguments[0], arguments[mask_position], allowed, action)
         return method(*arguments)
 
     return call
 
 
-def _library_function(function):
-    def call(x):
+def _library_function(function: _Function) -> _Function:
+    def call(x: tl.tensor) -> tl.tensor:
         data = function(torch.from_numpy(x.handle.data.astype(np.float64))).float().numpy()
         return tl.tensor(_Handle(data, tl.float32), x.type)
 
     return call
 
 
-def _inline_assembly(readable):
-    def call(text, constraints, arguments, dtype, is_pure, pack):
+def _inline_assembly(readable: np.ndarray) -> _Function:
+    def call(
+        text: str, constraints: str, arguments: Any, dtype: Any, is_pure: bool, pack: int
+    ) -> Any:
         if "prefetch" in text:
             _check(arguments[0].handle, arguments[1].handle, readable, "a prefetch")
             return None
@@ -71,8 +79,8 @@ def _inline_assembly(readable):
     return call
 
 
-def _cast_with_bf16(original):
-    def cast(source, target):
+def _cast_with_bf16(original: _Function) -> _Function:
+    def cast(source: _Handle, target: tl.dtype) -> _Handle:
         if (source.dtype.scalar, target.scalar) == (tl.float32, tl.bfloat16):
             rounded = torch.tensor(source.data).bfloat16()
             return _Handle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
@@ -83,15 +91,15 @@ def _cast_with_bf16(original):
     return cast
 
 
-def _dot_with_bf16(original, cast):
-    def dot(a, b, *others):
+def _dot_with_bf16(original: _Function, cast: _Function) -> _Function:
+    def dot(a: _Handle, b: _Handle, *others: Any) -> _Handle:
         widened = (cast(x, tl.float32) if x.dtype.scalar == tl.bfloat16 else x for x in (a, b))
         return original(*widened, *others)
 
     return dot
 
 
-def _checked_hint(x, run):
+def _checked_hint(x: tl.tensor, run: int) -> tl.tensor:
     """`multiple_of` and `max_contiguous`, which the kernels give together, must be true."""
     runs = x.handle.data.reshape(-1, int(run))
     assert (runs[:, 0] % int(run) == 0).all(), "a run is not aligned"
@@ -99,13 +107,13 @@ def _checked_hint(x, run):
     return x
 
 
-def _call_interpreted(function, *arguments, **keywords):
+def _call_interpreted(function: JITFunction, *arguments: Any, **keywords: Any) -> Any:
     # The interpreter replaces this at each launch, so it is set again at each call.
     tl.multiple_of = _checked_hint
     return interpreter.InterpretedFunction(function.fn).rewrite()(*arguments, **keywords)
 
 
-def _argument(value, slots):
+def _argument(value: Any, slots: dict[int, Any]) -> Any:
     if isinstance(value, Wide):
         return tl.tensor(_Handle(np.array([value], dtype=np.int64), tl.int64), tl.int64)
     if isinstance(value, float):
@@ -119,8 +127,8 @@ def _argument(value, slots):
     return torch.frombuffer(element, dtype=dtype)
 
 
-def _interpret(launch, slots, written):
-    def addresses(chosen):
+def _interpret(launch: Launch, slots: dict[int, Any], written: Sequence[int]) -> None:
+    def addresses(chosen: Callable[[int], bool]) -> np.ndarray:
         tensors = [t for slot, t in slots.items() if chosen(slot) and torch.is_tensor(t)]
         return np.unique(np.concatenate([_addresses(tensor) for tensor in tensors]))
 
@@ -150,9 +158,18 @@ def _interpret(launch, slots, written):
         kernel[launch.grid](**arguments, **launch.constants)
 
 
-def run(plan_function, out, *inputs, gpu=SMALL_GPU, written=()):
-    """Plans the call, runs it and returns `out`. CUDA C++ kernels go to the emulator."""
-    plan = plan_function(gpu, Operand.of(0, out), *as_operands(inputs))
+def run(op: Op, out: torch.Tensor | None, *inputs: Any, gpu: Gpu | None = None) -> torch.Tensor:
+    """Plans the call and runs it. CUDA C++ kernels go to the emulator, by default as on an H100."""
+    if out is None:
+        shape, dtype, _ = op.check(*inputs)
+        out = torch.full(shape, torch.nan).to(dtype)
+    if not out.numel():
+        return out
+    if gpu is None:
+        launches = machine_code.planned(op, SMALL_GPU, *inputs)
+        gpu = machine_code.H100 if all(each.is_cuda_cpp for each in launches) else SMALL_GPU
+    plan = op.plan(gpu, Operand.of(0, out), *as_operands(inputs))
+    written = [slot for slot, name in enumerate(op.parameters, 1) if name in op.written]
     slots = dict(enumerate((out, *inputs)))
     if plan.scratch_bytes:
         slots[SCRATCH_SLOT] = torch.full((plan.scratch_bytes,), 0xFF, dtype=torch.uint8)
@@ -162,3 +179,10 @@ def run(plan_function, out, *inputs, gpu=SMALL_GPU, written=()):
         else:
             _interpret(launch, slots, written)
     return out
+
+
+@contextmanager
+def every_op() -> Iterator[None]:
+    """Makes the public functions run their kernels on CPU tensors."""
+    with mock.patch.object(Op, "execute", run):
+        yield
