@@ -6,7 +6,6 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 
@@ -44,27 +43,21 @@ def truth(op: str, x: torch.Tensor, scale: torch.Tensor | None = None) -> Truth:
     return Truth((activation * factor).clamp(-448, 448), torch.float8_e4m3fn, least_unit)
 
 
-def within_tolerance(op: str, found: Errors, inputs: Inputs, exact: Truth) -> bool:
+def tolerance_used(op: str, found: Errors, inputs: Inputs, exact: Truth) -> float:
     if exact.dtype == torch.float8_e4m3fn:
         # One rounding, with room for fp32 arithmetic to fall on the other side of a tie.
-        return found.max_ulp <= 0.501
+        return found.max_ulp / 0.501
     if exact.dtype != torch.float32:
-        return found.max_ulp <= 1
+        return found.max_ulp
     eager = errors.measure(activation_peers.EAGER[op](*inputs), exact)
-    return found.max_ulp <= 2 * eager.max_ulp and found.relative_l2 <= 2 * eager.relative_l2
+    worst = errors.share(found.max_ulp, 2 * eager.max_ulp)
+    return max(worst, errors.share(found.relative_l2, 2 * eager.relative_l2))
 
 
-@dataclass(frozen=True)
 class Activation(Case):
-    family = "activation"
-    op: str
-    dtype: str
-    shape: tuple[int, ...]
-    """The output's."""
+    """Its size is the output's."""
 
-    @property
-    def key(self) -> tuple[str, ...]:
-        return self.op, self.dtype, "x".join(map(str, self.shape))
+    family = "activation"
 
     @property
     def _halves(self) -> int:
@@ -72,23 +65,23 @@ class Activation(Case):
 
     @property
     def bytes_moved(self) -> int:
-        item = DTYPES[self.dtype].itemsize
-        return math.prod(self.shape) * (self._halves * item + (1 if self.op == QUANT else item))
+        item = self.dtype.itemsize
+        return math.prod(self.size) * (self._halves * item + (1 if self.op == QUANT else item))
 
     def inputs(self, device: torch.device) -> Inputs:
         generator = torch.Generator(device).manual_seed(0)
-        *leading, width = self.shape
+        *leading, width = self.size
         x = torch.randn(*leading, self._halves * width, generator=generator, device=device)
         # Outliers reach the negative tail, where approximations lose their accuracy.
         x[..., ::16] *= 8
         scale = [torch.tensor([0.03], device=device)] if self.op == QUANT else []
-        return x.to(DTYPES[self.dtype]), *scale
+        return x.to(self.dtype), *scale
 
     def truth(self, inputs: Inputs) -> Truth:
         return truth(self.op, *inputs)
 
-    def accepts(self, errors: Errors, inputs: Inputs, truth: Truth) -> bool:
-        return within_tolerance(self.op, errors, inputs, truth)
+    def tolerance_used(self, errors: Errors, inputs: Inputs, truth: Truth) -> float:
+        return tolerance_used(self.op, errors, inputs, truth)
 
     def ours(self, inputs: Inputs) -> Calls:
         return activation_peers.bind_out_last(find_op(self.family, self.op), self.op, inputs)
@@ -102,19 +95,19 @@ class Activation(Case):
         }
 
     def yardsticks(self) -> dict[str, Binder]:
-        return {FLOOR: self._floor, "torch.neg": self._negation}
+        return {FLOOR: self._floor, "torch.neg": self.negation}
 
     def _floor(self, inputs: Inputs) -> Calls:
         if self.op == "gelu_quick":
-            return self._negation(inputs)
-        first, second = inputs[0].view(2, *self.shape)
+            return self.negation(inputs)
+        first, second = inputs[0].view(2, *self.size)
         # A comparison writes one byte per element, as the fp8 op does.
         combine = torch.gt if self.op == QUANT else torch.add
         out = combine(first, second)
         return Calls(lambda: combine(first, second), lambda: combine(first, second, out=out))
 
-    def _negation(self, inputs: Inputs) -> Calls:
-        first, neg = inputs[0].view(-1, *self.shape)[0], torch.neg
+    def negation(self, inputs: Inputs) -> Calls:
+        first, neg = inputs[0].view(-1, *self.size)[0], torch.neg
         out = neg(first)
         return Calls(lambda: neg(first), lambda: neg(first, out=out))
 
@@ -141,23 +134,18 @@ def compare_cases(
         defaults = OPS, ("bf16",), (1, 16) if on_gpu else (1,), (1, 64), (4096,)
     given = ops, dtypes, batch_sizes, seq_lens, dims
     axes = [chosen or default for chosen, default in zip(given, defaults, strict=True)]
-    return [Activation(op, dtype, tuple(shape)) for op, dtype, *shape in itertools.product(*axes)]
+    return [
+        Activation(op, dtype, "x".join(map(str, size)))
+        for op, dtype, *size in itertools.product(*axes)
+    ]
 
 
 class _Family:
     param_names = ("op", "dtype", "shape")
-
-    @staticmethod
-    def case(op: str, dtype: str, shape: str) -> Case:
-        return Activation(op, dtype, tuple(map(int, shape.split("x"))))
+    case = Activation
 
 
-class _Recorded(_Family):
-    def setup_cache(self) -> suite.Cache:
-        return suite.measure(Gpu, PortableCpu)
-
-
-class Gpu(_Recorded, suite.GpuTracks):
+class Gpu(_Family, suite.GpuTracks):
     # One shape for each bound: latency, the rate of blocks (at an awkward width), L2 and DRAM.
     params = (OPS, tuple(DTYPES), ("1x4096", "256x3420", "256x8192", "1024x16384"))
 
@@ -166,5 +154,13 @@ class GpuLoop(_Family, suite.GpuLoop):
     params = (("silu_and_mul", "gelu_and_mul"), ("bf16",), ("1024x16384",))
 
 
-class PortableCpu(_Recorded, suite.PortableTracks):
+class PortableCpu(_Family, suite.PortableTracks):
     params = (OPS, tuple(DTYPES), ("1x4096", "4x1026"))
+
+
+class Simulated(_Family, suite.SimulatedTracks):
+    params = (OPS, tuple(DTYPES), ("4x1026",))
+
+
+class Sm90(_Family, suite.SpillTracks):
+    params = (OPS, tuple(DTYPES), ("1x4096", "1x3420"))

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from benchmarks import codec_peers, codec_truth
-from benchmarks.harness import peers, suite
+from benchmarks.harness import measuring, peers, suite
 from benchmarks.harness.case import (
     COMPILED,
     FLOOR,
@@ -21,8 +21,6 @@ from benchmarks.harness.case import (
     Calls,
     Case,
     Inputs,
-    NamedCase,
-    Unsupported,
     choose,
     find_op,
 )
@@ -52,9 +50,20 @@ CPU_KERNELS = (
     *(f"QuantizedLinear {tokens}x2048x16 4bit" for tokens in (1, 32)),
 )
 CPU_ENCODINGS = tuple(f"encode 128x2048 {bits}bit" for bits in BITS)
+# One token takes the lookup, a few the gather, and many the dense weight.
+SIMULATED = (
+    *CPU_KERNELS[:4],
+    *(f"QuantizedLinear {tokens}x2048x16 4bit" for tokens in (1, 32, 128)),
+)
+COMPILED_CASES = (
+    *CPU_KERNELS[:3],
+    *GPU_KERNELS[3:],
+    *(name for name in GPU_PRODUCTS if " 1x" in name),
+    *(f"QuantizedLinear 128x8192x16 {bits}bit" for bits in BITS),
+)
 
 
-class _Codec(NamedCase):
+class _Codec(Case):
     family = "codec"
     default_dtype = torch.float16
 
@@ -66,20 +75,16 @@ class _Codec(NamedCase):
         generator = torch.Generator(device).manual_seed(0)
         return codec_truth.random_packed(rows, columns, self.bits, generator)
 
-    def accepts(self, errors: Errors, inputs: Inputs, truth: Truth) -> bool:
-        return errors.max_ulp <= 1
 
+class _Kernel(_Codec):
     def eager(self, inputs: Inputs) -> Calls:
         return codec_peers.plain(self.op, inputs)
 
     def peers(self) -> dict[str, Binder]:
         return {COMPILED: functools.partial(codec_peers.plain, self.op, compiled=True)}
 
-    def yardsticks(self) -> dict[str, Binder]:
-        return {FLOOR: lambda inputs: peers.negation(self.bytes_moved, inputs[0])}
 
-
-class Decoding(_Codec):
+class Decoding(_Kernel):
     @property
     def _packed_bytes(self) -> int:
         return self.size[0] * self.bits // 8 + self.size[0] // codec_truth.GROUP * 2
@@ -112,7 +117,7 @@ class Decoding(_Codec):
         return Calls(lambda: like.new_ones(count), lambda: out.fill_(1))
 
 
-class Transform(_Codec):
+class Transform(_Kernel):
     @property
     def bytes_moved(self) -> int:
         return 2 * math.prod(self.size) * self.dtype.itemsize
@@ -130,7 +135,7 @@ class Transform(_Codec):
         return super().peers() | {codec_peers.FAST_HADAMARD: codec_peers.fast_hadamard}
 
 
-class Product(_Codec):
+class Product(_Kernel):
     is_cold = True
 
     @property
@@ -184,18 +189,12 @@ class Encoding(_Codec):
     def metrics(self, result: Any, errors: Errors) -> dict[str, float]:
         return {"MSE": errors.relative_l2**2}
 
-    def accepts(self, errors: Errors, inputs: Inputs, truth: Truth) -> bool:
-        return errors.relative_l2**2 <= MOST_MSE[self.bits]
+    def tolerance_used(self, errors: Errors, inputs: Inputs, truth: Truth) -> float:
+        return errors.relative_l2**2 / MOST_MSE[self.bits]
 
     def ours(self, inputs: Inputs) -> Calls:
         encode = find_op(self.family, self.op)
         return Calls(lambda: encode(*inputs, self.bits, progress=False), waits=True)
-
-    def eager(self, inputs: Inputs) -> Calls:
-        raise Unsupported
-
-    def peers(self) -> dict[str, Binder]:
-        return {}
 
     def yardsticks(self) -> dict[str, Binder]:
         return {}
@@ -210,12 +209,8 @@ def compare_cases(full: bool, on_gpu: bool, *filters: Any) -> Sequence[Case]:
     return choose(map(named, names + ("encode 8192x8192 4bit",) * (full and on_gpu)), *filters)
 
 
-class _Recorded:
-    param_names = ("case",)
+class _Family:
     case = staticmethod(named)
-
-    def setup_cache(self) -> suite.Cache:
-        return suite.measure(Gpu, GpuProduct, GpuEncoder, PortableCpu, CpuEncoder)
 
 
 class _Reconstruction:
@@ -225,22 +220,30 @@ class _Reconstruction:
         return self.metric("MSE")
 
 
-class Gpu(_Recorded, suite.GpuTracks):
+class Gpu(_Family, suite.GpuTracks):
     params = (GPU_KERNELS,)
 
 
-class GpuProduct(_Recorded, suite.AllocatingGpuTracks):
+class GpuProduct(_Family, suite.AllocatingGpuTracks):
     params = (GPU_PRODUCTS,)
 
 
-class GpuEncoder(_Recorded, _Reconstruction, suite.WaitingGpuTracks):
+class GpuEncoder(_Family, _Reconstruction, suite.WaitingGpuTracks):
     params = (GPU_ENCODINGS,)
 
 
-class PortableCpu(_Recorded, suite.PortableTracks):
+class PortableCpu(_Family, suite.PortableTracks):
     params = (CPU_KERNELS,)
 
 
-class CpuEncoder(_Recorded, _Reconstruction, suite.Verdict):
-    device_type = "cpu"
+class CpuEncoder(_Family, _Reconstruction, suite.Verdict):
+    venue = measuring.PORTABLE
     params = (CPU_ENCODINGS,)
+
+
+class Simulated(_Family, suite.SimulatedTracks):
+    params = (SIMULATED,)
+
+
+class Sm90(_Family, suite.SpillTracks):
+    params = (COMPILED_CASES,)

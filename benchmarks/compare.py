@@ -8,14 +8,25 @@ import json
 import os
 import sys
 from collections.abc import Callable, Collection, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TypeVar
 
 import torch
 
 from benchmarks import activation, codec, layout, mamba3, pruning
-from benchmarks.harness import backend, contest, gate, machine, plot, report
-from benchmarks.harness.case import DTYPES, OURS, Case
+from benchmarks.harness import (
+    backend,
+    contest,
+    gate,
+    machine,
+    measuring,
+    plot,
+    report,
+    suite,
+    turns,
+)
+from benchmarks.harness.case import DTYPES, OURS, Case, choose
 from benchmarks.harness.progress import with_progress
 
 FAMILIES = {
@@ -61,11 +72,15 @@ def _writable(text: str) -> Path:
 
 def _cases(options: argparse.Namespace) -> list[Case]:
     kind = machine.default_device().type
+    grid = options.batch_sizes, options.seq_lens, options.dims
+    if options.tracked:
+        venue = {"cuda": measuring.GPU, "neuron": measuring.NEURON}.get(kind, measuring.PORTABLE)
+        tracked = [c for c in suite.cases_at(venue) if options.family in (None, c.family)]
+        return choose(tracked, options.dtypes, options.ops, *grid)
     if kind == "neuron":
         is_asked = options.family in (None, "mamba3")
         return mamba3.neuron_cases(options.full, options.dtypes, options.ops) if is_asked else []
     on_gpu = kind == "cuda"
-    grid = options.batch_sizes, options.seq_lens, options.dims
     cases = []
     for name, family in FAMILIES.items():
         ops = [op for op in options.ops or () if op in family.OPS]
@@ -85,6 +100,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--seq_lens", type=sizes, help="comma list")
     add("--dims", type=sizes, help="comma list of output widths")
     add("--full", action="store_true", help="the whole grid; the lists above replace its axes")
+    add("--tracked", action="store_true", help="the cases that asv tracks on this machine")
     add("--verify_only", action="store_true", help="check errors and time nothing")
     add("--cold", action="store_true", help="GPU time with the inputs out of L2")
     add("--warmup", type=_at_least(0), default=2, help="discarded samples (default: %(default)s)")
@@ -129,10 +145,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     print("Times are median ±interquartile range (p95). Speed-up is fastkern's over that row.")
 
     outcomes = []
-    for case in with_progress(options.cases, sys.stderr):
-        outcomes.append(contest.run(case, settings))
-        print("", *report.table(outcomes[-1]), sep="\n", flush=True)
-        torch.cuda.empty_cache()
+    with nullcontext() if options.verify_only else turns.alone_on(device):
+        for case in with_progress(options.cases, len(options.cases), "compared", sys.stderr):
+            outcomes.append(contest.run(case, settings))
+            print("", *report.table(outcomes[-1]), sep="\n", flush=True)
+            torch.cuda.empty_cache()
     print("", *report.summary(outcomes), sep="\n")
 
     if options.output:

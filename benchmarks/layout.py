@@ -6,17 +6,17 @@ A case is named by its op, the size B x C x T x H x W of its input video, and an
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from benchmarks import layout_peers
-from benchmarks.harness import peers, suite
-from benchmarks.harness.case import DTYPES, FLOOR, Binder, Calls, Case, Inputs, find_op
-from benchmarks.harness.errors import Errors, Truth
+from benchmarks.harness import suite
+from benchmarks.harness.case import DTYPES, FLOOR, Binder, Calls, Case, Inputs, choose, find_op
+from benchmarks.harness.errors import Errors, Truth, share
 
 OPS = tuple(layout_peers.EAGER)
 _POOL = "avg_pool3d_channels"
@@ -44,21 +44,12 @@ GPU_CASES = (
 )
 _CPU_FACTORS = {"channel_to_space3d": " 8,2,2,4,1", _POOL: " 32,2,2,4"}
 CPU_CASES = tuple(f"{op} 1x16x3x8x12{_CPU_FACTORS.get(op, '')}" for op in OPS)
+# Long lines at odd addresses have a kernel of their own.
+_ODD_LINES = "add_bias_ncdhw 1x{}x3x53x53"
 
 
-@dataclass(frozen=True)
 class Layout(Case):
     family = "layout"
-    name: str
-    dtype: str
-
-    @property
-    def op(self) -> str:
-        return self.name.split()[0]
-
-    @property
-    def key(self) -> tuple[str, ...]:
-        return self.name, self.dtype
 
     @functools.cached_property
     def _read_and_written(self) -> tuple[int, int]:
@@ -73,14 +64,13 @@ class Layout(Case):
         return sum(self._read_and_written)
 
     def inputs(self, device: torch.device) -> Inputs:
-        generator = None if device.type == "meta" else torch.Generator(device).manual_seed(0)
+        seeds = itertools.count()
 
         def new(*shape: int) -> torch.Tensor:
-            return torch.randn(shape, generator=generator, device=device, dtype=DTYPES[self.dtype])
+            return self.normal(device, *shape, seed=next(seeds))
 
-        op, size, *factors = self.name.split()
-        b, c, t, h, w = map(int, size.split("x"))
-        numbers = [int(number) for listed in factors for number in listed.split(",")]
+        b, c, t, h, w = self.size
+        numbers = [int(number) for number in self.variant.split(",") if number]
         return {
             "ndhwc_to_ncdhw": lambda: (new(b, t, h, w, c),),
             "ndhwc_to_ncdhw_bias": lambda: (new(b, t, h, w, c), new(c)),
@@ -91,7 +81,10 @@ class Layout(Case):
             "add_bias_ncdhw": lambda: (new(b, c, t, h, w), new(c)),
             "update_cache2_ncdhw": lambda: (new(b, c, t, h, w), new(b, c, 2, h, w)),
             "upsample2x_quantize_fp8_static_nhwc": lambda: (new(b * t, c, h, w), _SCALE),
-        }.get(op, lambda: (new(b, c, t, h, w), *numbers))()
+        }.get(self.op, lambda: (new(b, c, t, h, w), *numbers))()
+
+    def inputs_to_plan(self) -> Inputs:
+        return self.inputs(torch.device("meta"))
 
     def truth(self, inputs: Inputs) -> Truth:
         wide = [value.double() if torch.is_tensor(value) else value for value in inputs]
@@ -103,8 +96,8 @@ class Layout(Case):
             rounded = self.eager(inputs).allocating()
         return Truth(layout_peers.EAGER[self.op](*wide), rounded.dtype, rounded=rounded)
 
-    def accepts(self, errors: Errors, inputs: Inputs, truth: Truth) -> bool:
-        return errors.ulp_from_rounded <= (1 if self.op == _POOL else 0)
+    def tolerance_used(self, errors: Errors, inputs: Inputs, truth: Truth) -> float:
+        return share(errors.ulp_from_rounded, 1 if self.op == _POOL else 0)
 
     def ours(self, inputs: Inputs) -> Calls:
         return layout_peers.bind(find_op(self.family, self.op), self.op, inputs, takes_out=True)
@@ -116,50 +109,33 @@ class Layout(Case):
         return {name: functools.partial(bind, self.op) for name, bind in layout_peers.PEERS.items()}
 
     def yardsticks(self) -> dict[str, Binder]:
-        return {FLOOR: self._floor, "torch.neg": self._negation}
+        return {FLOOR: self._floor, "torch.neg": self.negation}
 
     def _floor(self, inputs: Inputs) -> Calls:
         read, written = self._read_and_written
         if read != 2 * written:
-            return self._negation(inputs)
+            return self.negation(inputs)
         x, add = inputs[0], torch.add
         first, second, out = (x.new_empty(written // x.itemsize).normal_() for _ in range(3))
         return Calls(lambda: add(first, second), lambda: add(first, second, out=out))
 
-    def _negation(self, inputs: Inputs) -> Calls:
-        return peers.negation(self.bytes_moved, inputs[0])
-
 
 def compare_cases(
-    full: bool,
-    on_gpu: bool,
-    dtypes: Sequence[str] | None,
-    ops: Sequence[str] | None,
-    *grid: Sequence[int] | None,
-) -> list[Case]:
-    """The cases for `benchmarks.compare`. They are no grid, so any given axis selects none."""
-    cases = [
-        Layout(name, dtype)
-        for name in (GPU_CASES if on_gpu else CPU_CASES)
-        for dtype in dtypes or (DTYPES if full else ("bf16",))
-    ]
-    return [] if any(grid) else [case for case in cases if case.op in (ops or OPS)]
+    full: bool, on_gpu: bool, dtypes: Sequence[str] | None, *filters: Any
+) -> Sequence[Case]:
+    keys = itertools.product(GPU_CASES if on_gpu else CPU_CASES, DTYPES)
+    return choose(itertools.starmap(Layout, keys), dtypes or (None if full else ["bf16"]), *filters)
 
 
 class _Family:
     param_names = ("case", "dtype")
-    case = staticmethod(Layout)
+    case = Layout
 
 
-class _Recorded(_Family):
-    def setup_cache(self) -> suite.Cache:
-        return suite.measure(Gpu, PortableCpu)
-
-
-class Gpu(_Recorded, suite.GpuTracks):
+class Gpu(_Family, suite.GpuTracks):
     params = (GPU_CASES, ("bf16",))
 
-    @suite.in_unit("ratio")
+    @suite.in_unit("ratio", timed=True)
     def track_wall_ratio_with_out(self, cache: suite.Cache, name: str, dtype: str) -> Any:
         """Wall time over that of the floor, both writing to a given `out`."""
         if name.startswith(layout_peers.IN_PLACE):
@@ -171,5 +147,13 @@ class GpuLoop(_Family, suite.GpuLoop):
     params = (("channel_to_space3d 1x1024x2x88x160 1024,2,2,8,0",), ("bf16",))
 
 
-class PortableCpu(_Recorded, suite.PortableTracks):
+class PortableCpu(_Family, suite.PortableTracks):
     params = (CPU_CASES, ("bf16",))
+
+
+class Simulated(_Family, suite.SimulatedTracks):
+    params = ((*CPU_CASES, _ODD_LINES.format(2)), ("bf16",))
+
+
+class Sm90(_Family, suite.SpillTracks):
+    params = ((*GPU_CASES, _ODD_LINES.format(320)), ("bf16",))

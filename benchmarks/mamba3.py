@@ -5,6 +5,8 @@ A case is named by its mode, batch x length, and its kind. Every parameter is ra
 
 from __future__ import annotations
 
+import copy
+import functools
 import importlib
 import itertools
 from collections.abc import Sequence
@@ -14,14 +16,13 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks import mamba3_truth
-from benchmarks.harness import peers, suite
+from benchmarks.harness import measuring, peers, suite
 from benchmarks.harness.case import (
     FLOOR,
     Binder,
     Calls,
     Case,
     Inputs,
-    NamedCase,
     Unsupported,
     choose,
     find_op,
@@ -35,6 +36,7 @@ LAYER = {"d_model": 1024, "d_state": 128, "headdim": 64}
 MOST_ERROR = {torch.bfloat16: 6e-3, torch.float32: 1e-5}
 """Relative L2. In bf16, rounding the projections' results alone costs more than half of this."""
 _PROMPT = 64
+_NARROW = 64
 
 LENGTHS = (64, 256, 512, 1024, 4096)
 PREFILLS = tuple(f"{op} 1x{n} {kind}" for op in OPS[:2] for kind in KINDS for n in LENGTHS)
@@ -45,21 +47,34 @@ CPU_DECODES = tuple(f"decode 1x32 {kind} fp32" for kind in KINDS)
 NEURON_PREFILLS = tuple(
     f"{op} 1x{n} {kind}" for n in LENGTHS[:4] for op, kind in ((OPS[1], "SISO"), (OPS[0], "MIMO"))
 )
+SIMULATED = tuple(
+    f"{case} {kind} narrow {dtype}"
+    for case in ("prefill 1x80", "decode 1x2")
+    for kind, dtype in (("SISO", "fp32"), ("MIMO", "bf16"))
+)
+COMPILED_CASES = (
+    *FP32,
+    *(f"{case} {kind}" for case in ("prefill 1x64", "decode 1x1") for kind in KINDS),
+)
 STAND_INS = tuple(f"nki_stand_in 1x128 {kind} fp32" for kind in KINDS)
 
 
-class _Mamba3(NamedCase):
+class _Mamba3(Case):
     family = "mamba3"
     default_dtype = torch.bfloat16
     has_latency = True
 
+    @property
+    def width(self) -> int:
+        return _NARROW if "narrow" in self.variant else LAYER["d_model"]
+
     def layer(self, device: torch.device, name: str = "Mamba3Mixer") -> nn.Module:
-        options = LAYER | KINDS[self.variant] | {"a_activation": "heavy_tail", "dtype": self.dtype}
         kind = find_op(self.family, "NeuronMamba3Mixer" if device.type == "neuron" else name)
-        return mamba3_truth.randomize(kind(**options)).requires_grad_(False).to(device)
+        options = LAYER | KINDS[self.variant[:4]] | {"d_model": self.width, "dtype": self.dtype}
+        return copy.deepcopy(_randomized(kind, device, a_activation="heavy_tail", **options))
 
     def tokens(self, device: torch.device, length: int) -> Tensor:
-        return self.normal(_with_float64(device), self.size[0], length, LAYER["d_model"]).to(device)
+        return self.normal(_with_float64(device), self.size[0], length, self.width).to(device)
 
     def comparable(self, result: Any) -> Tensor:
         y = result[0] if isinstance(result, tuple) else result
@@ -76,17 +91,11 @@ class _Mamba3(NamedCase):
     def metrics(self, result: Any, errors: Errors) -> dict[str, float]:
         return {"relative L2": errors.relative_l2}
 
-    def accepts(self, errors: Errors, inputs: Inputs, truth: Truth) -> bool:
-        return errors.relative_l2 <= MOST_ERROR[self.dtype]
+    def tolerance_used(self, errors: Errors, inputs: Inputs, truth: Truth) -> float:
+        return errors.relative_l2 / MOST_ERROR[self.dtype]
 
     def cold_copies(self, inputs: Inputs, device: torch.device) -> list[Inputs]:
         return [self.inputs(device) for _ in range(12)]
-
-    def eager(self, inputs: Inputs) -> Calls:
-        raise Unsupported
-
-    def peers(self) -> dict[str, Binder]:
-        return {}
 
     @property
     def _weight_bytes(self) -> int:
@@ -111,7 +120,7 @@ class Prefill(_Mamba3):
     def ours(self, inputs: Inputs) -> Calls:
         u, mixer = inputs
         backend = "neuron" if u.device.type == "neuron" else "inductor"
-        call = _output if self.op == "prefill" else peers.compiled(_output, (u, self.name), backend)
+        call = _output if self.op == "prefill" else peers.compiled(_output, (u, self.key), backend)
         return Calls(lambda: call(mixer, u))
 
     def peers(self) -> dict[str, Binder]:
@@ -161,9 +170,6 @@ class Decode(_Mamba3):
         cache, endless = mixer(u[:, :_PROMPT])[1], itertools.cycle(tokens)
         return Calls(lambda: mixer.step(next(endless), cache), verified=decoded_and_prefilled)
 
-    def yardsticks(self) -> dict[str, Binder]:
-        return {FLOOR: lambda inputs: peers.negation(self.bytes_moved, inputs[0])}
-
 
 class StandIn(Prefill):
     """The NKI kernel's source under a NumPy stand-in. It says nothing of hardware."""
@@ -184,6 +190,11 @@ class StandIn(Prefill):
 
     def yardsticks(self) -> dict[str, Binder]:
         return {}
+
+
+@functools.cache
+def _randomized(kind: type[nn.Module], device: torch.device, **options: Any) -> nn.Module:
+    return mamba3_truth.randomize(kind(**options)).requires_grad_(False).to(device)
 
 
 def _with_float64(device: torch.device) -> torch.device:
@@ -214,15 +225,11 @@ def neuron_cases(full: bool, *filters: Any) -> Sequence[Case]:
     return choose(map(named, NEURON_PREFILLS[: None if full else 2] + DECODES[:2]), *filters)
 
 
-class _Recorded:
-    param_names = ("case",)
+class _Family:
     case = staticmethod(named)
 
-    def setup_cache(self) -> suite.Cache:
-        return suite.measure(
-            Gpu, GpuDecode, PortableCpu, CpuDecode, Neuron, NeuronDecode, NkiStandInNotHardware
-        )
 
+class _Error(_Family):
     @suite.in_unit("relative L2")
     def track_relative_error(self: Any, *_: Any) -> float:
         """Against a token-by-token recurrence in float64."""
@@ -236,7 +243,7 @@ class _Drift:
         return self.metric("drift")
 
 
-class Gpu(_Recorded, suite.GpuTimeTracks, suite.LatencyTracks):
+class Gpu(_Error, suite.GpuTimeTracks, suite.LatencyTracks):
     params = (PREFILLS + FP32,)
 
 
@@ -244,7 +251,7 @@ class GpuDecode(_Drift, Gpu):
     params = (DECODES,)
 
 
-class PortableCpu(_Recorded, suite.CpuTimeTracks):
+class PortableCpu(_Error, suite.CpuTimeTracks):
     params = (CPU_PREFILLS,)
 
 
@@ -252,8 +259,8 @@ class CpuDecode(_Drift, PortableCpu):
     params = (CPU_DECODES,)
 
 
-class Neuron(_Recorded, suite.LatencyTracks):
-    device_type = "neuron"
+class Neuron(_Error, suite.LatencyTracks):
+    venue = measuring.NEURON
     params = (NEURON_PREFILLS,)
 
 
@@ -261,8 +268,17 @@ class NeuronDecode(_Drift, Neuron):
     params = (DECODES[:2],)
 
 
-class NkiStandInNotHardware(_Recorded, suite.Verdict):
-    device_type, runs_anywhere = "cpu", True
+class Simulated(_Error, suite.Verdict):
+    venue = measuring.SIMULATORS
+    params = (SIMULATED,)
+
+
+class Sm90(_Family, suite.SpillTracks):
+    params = (COMPILED_CASES,)
+
+
+class NkiStandInNotHardware(_Error, suite.Verdict):
+    venue = measuring.ANY_CPU
     params = (STAND_INS,)
 
     @suite.in_unit("instructions")

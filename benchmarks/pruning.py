@@ -14,19 +14,16 @@ from typing import Any
 import torch
 
 from benchmarks import pruning_peers, pruning_truth
-from benchmarks.harness import peers, suite
+from benchmarks.harness import measuring, suite
 from benchmarks.harness.case import (
-    FLOOR,
     Binder,
     Calls,
     Case,
     Inputs,
-    NamedCase,
-    Unsupported,
     choose,
     find_op,
 )
-from benchmarks.harness.errors import Errors, Truth
+from benchmarks.harness.errors import Errors, Truth, share
 
 OPS = ("sketch_rank", "pack_varlen_batch", "sparse_vision_attn", "prune_visual_tokens")
 # What fp32 sums may add to the last rounding, as a share of a value's typical size.
@@ -51,13 +48,15 @@ SCORES = tuple(
 )
 # Batch x visual x text x width.
 STEPS = tuple(f"prune_visual_tokens 8x576x77x1024 {dtype}" for dtype in ("fp32", "bf16"))
+SIMULATED = (
+    *(f"sketch_rank {size} geometric" for size in ("2x40x60", "1x130x132")),
+    *(f"sparse_vision_attn 2x30x20x9x200 {dtype}" for dtype in ("fp32", "bf16")),
+    "prune_visual_tokens 2x60x9x48 fp32",
+)
 
 
-class _Pruning(NamedCase):
+class _Pruning(Case):
     family = "pruning"
-
-    def accepts(self, errors: Errors, inputs: Inputs, truth: Truth) -> bool:
-        return errors.max_ulp <= 1
 
     def ours(self, inputs: Inputs) -> Calls:
         function = find_op(self.family, self.op)
@@ -68,9 +67,6 @@ class _Pruning(NamedCase):
 
     def peers(self) -> dict[str, Binder]:
         return {"sparsevlm": functools.partial(pruning_peers.sparsevlm, self.op)}
-
-    def yardsticks(self) -> dict[str, Binder]:
-        return {FLOOR: lambda inputs: peers.negation(self.bytes_moved, inputs[0])}
 
 
 class Rank(_Pruning):
@@ -89,8 +85,8 @@ class Rank(_Pruning):
     def comparable(self, result: Any) -> torch.Tensor:
         return result.float()
 
-    def accepts(self, errors: Errors, inputs: Inputs, truth: Truth) -> bool:
-        return errors.max_ulp == 0
+    def tolerance_used(self, errors: Errors, inputs: Inputs, truth: Truth) -> float:
+        return share(errors.max_ulp, 0)
 
     def accepts_peer(self, errors: Errors, truth: Truth) -> bool:
         return True  # Each has its own threshold, and the table shows how far off it is.
@@ -105,6 +101,11 @@ class Packing(_Pruning):
         width, *lengths = self.size
         return tuple(self.normal(device, n, width, seed=i) for i, n in enumerate(lengths))
 
+    def unplanned_launches(self) -> list[Any]:
+        from fastkern.pruning import packing
+
+        return [packing.blueprint(unit, 16) for unit in (1, 16)]
+
     def truth(self, inputs: Inputs) -> Truth:
         offsets = inputs[0].new_tensor([0, *accumulate(self.size[1:])])
         return Truth(self.comparable((torch.cat(inputs), offsets)).double(), self.dtype)
@@ -117,14 +118,22 @@ class Packing(_Pruning):
         held = sum(tensor.untyped_storage().nbytes() for tensor in result)
         return {"of padded bytes": held / (4 * width * len(lengths) * max(lengths))}
 
-    def accepts(self, errors: Errors, inputs: Inputs, truth: Truth) -> bool:
-        return errors.max_ulp == 0
+    def tolerance_used(self, errors: Errors, inputs: Inputs, truth: Truth) -> float:
+        return share(errors.max_ulp, 0)
 
     def ours(self, inputs: Inputs) -> Calls:
         return super().ours((list(inputs),))
 
     def yardsticks(self) -> dict[str, Binder]:
         return super().yardsticks() | {"pad_sequence": pruning_peers.padded}
+
+
+class EmulatedPacking(Packing):
+    def ours(self, inputs: Inputs) -> Calls:
+        find_op(self.family, self.op)
+        from benchmarks.simulators import packing
+
+        return Calls(lambda: packing.emulated(inputs))
 
 
 class Scores(_Pruning):
@@ -153,8 +162,10 @@ class Scores(_Pruning):
         return super().yardsticks() | {"dense bmm": pruning_peers.dense}
 
 
-class Step(_Pruning):
+class Step(Case):
     """With the choice of raters. PyTorch has no counterpart."""
+
+    family = "pruning"
 
     @property
     def bytes_moved(self) -> int:
@@ -177,12 +188,6 @@ class Step(_Pruning):
         prune, select = (find_op(self.family, name) for name in (self.op, "select_raters"))
         return Calls(lambda: prune(visual, attention, select(visual, text))[0], waits=True)
 
-    def eager(self, inputs: Inputs) -> Calls:
-        raise Unsupported
-
-    def peers(self) -> dict[str, Binder]:
-        return {}
-
     def yardsticks(self) -> dict[str, Binder]:
         return {}
 
@@ -196,12 +201,8 @@ def compare_cases(full: bool, on_gpu: bool, *filters: Any) -> Sequence[Case]:
     return choose(map(named, RANKS + large + PACKINGS + SCORES + STEPS), *filters)
 
 
-class _Recorded:
-    param_names = ("case",)
+class _Family:
     case = staticmethod(named)
-
-    def setup_cache(self) -> suite.Cache:
-        return suite.measure(Gpu, GpuRank, GpuPacking, GpuStep, PortableCpu, CpuPacking, CpuStep)
 
 
 class _Saving:
@@ -211,30 +212,43 @@ class _Saving:
         return self.metric("of padded bytes")
 
 
-class Gpu(_Recorded, suite.AllocatingGpuTracks):
+class Gpu(_Family, suite.AllocatingGpuTracks):
     params = (SCORES,)
 
 
-class GpuRank(_Recorded, suite.ErrorTracks, suite.GpuTimeTracks):
+class GpuRank(_Family, suite.ErrorTracks, suite.GpuTimeTracks):
     params = (RANKS,)
 
 
-class GpuPacking(_Recorded, _Saving, suite.AllocatingGpuTracks):
+class GpuPacking(_Family, _Saving, suite.AllocatingGpuTracks):
     params = (PACKINGS,)
 
 
-class GpuStep(_Recorded, suite.ErrorTracks, suite.WaitingGpuTracks):
+class GpuStep(_Family, suite.ErrorTracks, suite.WaitingGpuTracks):
     params = (STEPS,)
 
 
-class PortableCpu(_Recorded, suite.PortableTracks):
+class PortableCpu(_Family, suite.PortableTracks):
     params = (RANKS + SCORES[::2],)
 
 
-class CpuPacking(_Recorded, _Saving, suite.PortableTracks):
+class CpuPacking(_Family, _Saving, suite.PortableTracks):
     params = (PACKINGS,)
 
 
-class CpuStep(_Recorded, suite.ErrorTracks):
-    device_type = "cpu"
+class CpuStep(_Family, suite.ErrorTracks):
+    venue = measuring.PORTABLE
     params = (STEPS,)
+
+
+class Simulated(_Family, suite.SimulatedTracks):
+    params = (SIMULATED,)
+
+
+class SimulatedPacking(suite.SimulatedTracks):
+    params = (("pack_varlen_batch 48x12x1x30 fp32",),)
+    case = EmulatedPacking
+
+
+class Sm90(_Family, suite.SpillTracks):
+    params = ((RANKS[0], PACKINGS[0], *SCORES[:2], *STEPS),)

@@ -12,7 +12,14 @@ from typing import Any
 from asv import util
 from asv.plugins.virtualenv import Virtualenv
 
+from benchmarks.harness import selection
+
 _CHECKOUT = Path(__file__).resolve().parents[2]
+
+
+def setup() -> None:
+    """asv calls this when it loads the plugin."""
+    selection.export(sys.argv[1:])
 
 
 def _host_packages() -> list[Path]:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -54,17 +54,29 @@ def find_op(family: str, name: str) -> Any:
 
 
 class Case(ABC):
+    """Made from its asv parameters, which key stored results and so must never change.
+
+    Their words are the op, then in any order a size such as `4x2048`, a dtype and a variant.
+    """
+
     family: ClassVar[str]
-    op: str
+    default_dtype: ClassVar[torch.dtype] = torch.float32
     is_cold = False
     """Whether users meet the inputs outside L2, as they do weights."""
     has_latency = False
     """Whether users wait for each call, as a decoding loop does."""
 
-    @property
-    @abstractmethod
-    def key(self) -> tuple[str, ...]:
-        """Its asv parameters. They key stored results, so they must never change."""
+    def __init__(self, *key: str) -> None:
+        self.key = key
+        self.op, *words = " ".join(key).split()
+        size = next(word for word in words if re.fullmatch(r"\d+(x\d+)*", word))
+        self.size = tuple(map(int, size.split("x")))
+        self.dtype = next((DTYPES[word] for word in words if word in DTYPES), self.default_dtype)
+        self.variant = " ".join(word for word in words if word != size and word not in DTYPES)
+
+    def normal(self, device: torch.device, *shape: int, seed: int = 1) -> torch.Tensor:
+        generator = None if device.type == "meta" else torch.Generator(device).manual_seed(seed)
+        return torch.randn(shape, generator=generator, device=device, dtype=self.dtype)
 
     @property
     @abstractmethod
@@ -97,12 +109,23 @@ class Case(ABC):
     def inputs(self, device: torch.device) -> Inputs:
         """Seeded: the same on every call."""
 
+    def inputs_to_plan(self) -> Inputs:
+        """Inputs off the GPU, whose values are never read."""
+        return self.inputs(torch.device("cpu"))
+
+    def unplanned_launches(self) -> list[Any]:
+        """Those that the op makes without a plan."""
+        return []
+
     @abstractmethod
     def truth(self, inputs: Inputs) -> Truth: ...
 
-    @abstractmethod
+    def tolerance_used(self, errors: Errors, inputs: Inputs, truth: Truth) -> float:
+        """fastkern's error as a share of what it may be: by default, of one ULP."""
+        return errors.max_ulp
+
     def accepts(self, errors: Errors, inputs: Inputs, truth: Truth) -> bool:
-        """Whether fastkern's errors are within its tolerance."""
+        return self.tolerance_used(errors, inputs, truth) <= 1
 
     def accepts_peer(self, errors: Errors, truth: Truth) -> bool:
         """Peers may round twice or lose the tails, but must compute the same op."""
@@ -112,57 +135,31 @@ class Case(ABC):
     @abstractmethod
     def ours(self, inputs: Inputs) -> Calls: ...
 
-    @abstractmethod
     def eager(self, inputs: Inputs) -> Calls:
         """The op as a PyTorch user would write it."""
+        raise Unsupported
 
-    @abstractmethod
     def peers(self) -> dict[str, Binder]:
         """Other implementations of the op, besides `eager`."""
+        return {}
 
-    @abstractmethod
     def yardsticks(self) -> dict[str, Binder]:
         """Timed but not verified. `FLOOR` is a plain torch kernel that moves the same bytes."""
+        return {FLOOR: self.negation}
 
-
-@dataclass(frozen=True)
-class NamedCase(Case):
-    """Its one asv parameter reads like `fwht 1x2048 fp32`: the op, the size and a variant."""
-
-    name: str
-    default_dtype: ClassVar[torch.dtype] = torch.float32
-
-    @property
-    def op(self) -> str:
-        return self.name.split()[0]
-
-    @property
-    def key(self) -> tuple[str, ...]:
-        return (self.name,)
-
-    @property
-    def size(self) -> tuple[int, ...]:
-        return tuple(map(int, self.name.split()[1].split("x")))
-
-    @property
-    def variant(self) -> str:
-        return self.name.split()[2]
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return DTYPES.get(self.name.split()[-1], self.default_dtype)
-
-    def normal(self, device: torch.device, *shape: int, seed: int = 1) -> torch.Tensor:
-        generator = torch.Generator(device).manual_seed(seed)
-        return torch.randn(shape, generator=generator, device=device, dtype=self.dtype)
+    def negation(self, inputs: Inputs) -> Calls:
+        """The plainest kernel that moves as much: half of it read, and half written."""
+        count, neg = self.bytes_moved // (2 * inputs[0].itemsize), torch.neg
+        first, out = (inputs[0].new_empty(count).normal_() for _ in range(2))
+        return Calls(lambda: neg(first), lambda: neg(first, out=out))
 
 
 def choose(
-    cases: Iterable[NamedCase],
+    cases: Iterable[Case],
     dtypes: Sequence[str] | None,
     ops: Sequence[str] | None,
     *grid: Sequence[int] | None,
-) -> list[NamedCase]:
-    """By `compare`'s filters. Named cases form no grid, so any given axis selects none."""
+) -> list[Case]:
+    """By `compare`'s filters. These cases form no grid, so any given axis selects none."""
     wanted = [DTYPES[name] for name in dtypes or DTYPES]
     return [c for c in cases if not any(grid) and c.op in (ops or [c.op]) and c.dtype in wanted]

@@ -36,6 +36,13 @@ class Errors(NamedTuple):
 NO_RESULT = Errors(WORST, WORST, WORST, WORST, 0.0, WORST)
 
 
+def share(found: float, allowed: float) -> float:
+    """Above 1 exactly when `found` is above `allowed`, which may be zero."""
+    if found and not allowed:
+        return 2 + found
+    return found and found / allowed
+
+
 def ulp(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """The spacing of `dtype` around float64 `values`."""
     limits = torch.finfo(dtype)

@@ -38,10 +38,3 @@ def with_out(function: Callable[..., torch.Tensor], *inputs: Any) -> Calls:
     # Filled with NaN, so that an element that is never written shows.
     arguments = (*inputs, function(*inputs).fill_(torch.nan))
     return Calls(lambda: function(*inputs), lambda: function(*arguments))
-
-
-def negation(bytes_moved: int, like: torch.Tensor) -> Calls:
-    """The plainest kernel that moves this much: half of it read, and half written."""
-    first, out = (like.new_empty(bytes_moved // (2 * like.itemsize)).normal_() for _ in range(2))
-    neg = torch.neg
-    return Calls(lambda: neg(first), lambda: neg(first, out=out))

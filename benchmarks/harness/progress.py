@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Sequence
-from typing import TextIO
-
-from benchmarks.harness.case import Case
+from collections.abc import Iterable, Iterator
+from typing import TextIO, TypeVar
 
 _SECONDS_BETWEEN_REPORTS = 5
+_Item = TypeVar("_Item")
 
 
-def with_progress(cases: Sequence[Case], stream: TextIO) -> Iterator[Case]:
+def with_progress(items: Iterable[_Item], total: int, verb: str, stream: TextIO) -> Iterator[_Item]:
     start = reported = time.monotonic()
-    for done, case in enumerate(cases):
+    for done, item in enumerate(items):
         if (now := time.monotonic()) - reported >= _SECONDS_BETWEEN_REPORTS:
             reported = now
-            position = f"{done}/{len(cases)} cases in {now - start:.0f} s"
-            print(f"[{position}] {' '.join(case.key)}", file=stream, flush=True)
-        yield case
+            print(f"[{verb} {done} of {total} in {now - start:.0f} s]", file=stream, flush=True)
+        yield item

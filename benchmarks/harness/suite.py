@@ -1,85 +1,103 @@
 """Bases for the asv classes. asv skips them because they are abstract.
 
-A family adds `params`, `param_names` and `case`. Its tracks also need a `setup_cache` of its own:
-asv keys that cache by the line that defines it, so families that inherited one would share records.
+A family's class adds `params` and `case`. All tracks share one `setup_cache`, which measures the
+commit; each then only reads its record.
 """
 
 from __future__ import annotations
 
 import functools
+import importlib
+import inspect
 import itertools
 import os
+import pkgutil
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from typing import Any, ClassVar, TypeVar
 
-import numpy as np
-import torch
-
-from benchmarks.harness import errors, machine, recording, timers
+import benchmarks
+from benchmarks.harness import errors, machine, measuring, recording, selection, timers, turns
 from benchmarks.harness.case import Case
-from benchmarks.harness.recording import Records
+from benchmarks.harness.measuring import Record, Venue
 
 VERSION = "1"
 """Raising this ends every stored series. Do so only if old and new values cannot be compared."""
 
-Cache = dict[str, Records]
+Cache = dict[tuple[str, ...], Record]
 Samples = dict[str, Any]
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
-def in_unit(unit: str) -> Callable[[_Method], _Method]:
+def in_unit(unit: str, timed: bool = False) -> Callable[[_Method], _Method]:
     def mark(method: _Method) -> _Method:
-        method.unit = unit
+        method.unit, method.is_timed = unit, timed
         return method
 
     return mark
 
 
-def _samples(values: list[float] | None) -> Samples | None:
-    """In this form asv tests a track for significance as it does a timing. None is a failure."""
-    return {"samples": values, "number": 1} if values else None
-
-
 class Benchmark(ABC):
     params: ClassVar[tuple[tuple[str, ...], ...]]
-    device_type: ClassVar[str]
-    runs_anywhere = False
-    """Whether its cases take the CPU of machines with an accelerator too."""
+    param_names: ClassVar[tuple[str, ...]] = ("case",)
+    venue: ClassVar[Venue]
     version = VERSION
-    timeout = 1800
+    timeout = 3600
 
     @staticmethod
     @abstractmethod
     def case(*key: str) -> Case: ...
 
+    @classmethod
+    def prefix(cls) -> str:
+        """As in asv's names: `codec.Gpu`."""
+        return f"{cls.__module__.removeprefix('benchmarks.')}.{cls.__name__}"
 
-def measure(*classes: type[Benchmark]) -> Cache:
-    """Records the cases of those classes that suit this machine."""
+    @classmethod
+    def cases(cls) -> list[Case]:
+        return [cls.case(*key) for key in itertools.product(*cls.params)]
+
+
+def tracked_classes() -> Iterator[type[Tracks]]:
+    """Those of every family."""
+    for found in pkgutil.iter_modules(benchmarks.__path__, "benchmarks."):
+        for name, cls in vars(importlib.import_module(found.name)).items():
+            is_public = inspect.isclass(cls) and not name.startswith("_")
+            if is_public and issubclass(cls, Tracks) and not inspect.isabstract(cls):
+                yield cls
+
+
+def cases_at(venue: Venue) -> list[Case]:
+    return [case for cls in tracked_classes() if cls.venue is venue for case in cls.cases()]
+
+
+def measure() -> Cache:
+    """Records the selected cases that suit this machine."""
     # Asked this way, torch does not start CUDA, and the process can still fork its workers.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-    own, cache = machine.default_device(), {}
-    for device in dict.fromkeys([own, torch.device("cpu")]):
-        kind = device.type
-        suited = [
-            c for c in classes if c.device_type == kind and (device == own or c.runs_anywhere)
-        ]
-        if cases := [cls.case(*key) for cls in suited for key in itertools.product(*cls.params)]:
-            cache[kind] = recording.record_all(cases, device)
-    return cache
+    device, jobs = machine.default_device(), {}
+    for cls in tracked_classes():
+        tracks = [name for name in dir(cls) if name.startswith("track_")]
+        for case in cls.cases() if device.type in cls.venue.machines else ():
+            chosen = [t for t in tracks if selection.includes(f"{cls.prefix()}.{t}", case.key)]
+            if chosen:
+                is_timed = any(getattr(cls, track).is_timed for track in chosen)
+                jobs[cls.prefix(), *case.key] = recording.Job(case, cls.venue, is_timed)
+    with turns.alone_on(device):
+        records = recording.record_all(list(jobs.values()))
+    return {name: record for name, record in zip(jobs, records, strict=True) if record}
 
 
-class Verdict(Benchmark):
-    """The base of all tracks: it finds the case's record."""
-
-    @abstractmethod
-    def setup_cache(self) -> Cache: ...
+class Tracks(Benchmark):
+    def setup_cache(self) -> Cache:
+        return measure()
 
     def setup(self, cache: Cache, *key: str) -> None:
-        if key not in cache.get(self.device_type, {}):
-            raise NotImplementedError("not on this device, or not at this commit")
-        self.record = cache[self.device_type][key]
+        if (self.prefix(), *key) not in cache:
+            raise NotImplementedError("not on this machine, or not at this commit")
+        self.record = cache[self.prefix(), *key]
         if self.record.failure:
             print(self.record.failure, file=sys.stderr)
 
@@ -87,10 +105,32 @@ class Verdict(Benchmark):
         """One of `Case.metrics`. A crash counts as the worst."""
         return float(f"{(self.record.metrics or {}).get(name, errors.WORST):.4g}")
 
+    def samples(self, clock: str, scale: Callable[[float], float] = float) -> Samples | None:
+        """asv tests this form for significance as it does a timing. None is a failure."""
+        values = (self.record.samples or {}).get(clock)
+        return {"samples": [scale(value) for value in values], "number": 1} if values else None
+
+
+class SpillTracks(Tracks):
+    venue = measuring.SM_90
+
+    @in_unit("1 + bytes")
+    def track_spills(self, *_: Any) -> float:
+        """Local memory per thread, summed over the kernels that the case compiles for sm_90."""
+        return 1 + self.metric("spilled bytes")
+
+
+class Verdict(Tracks):
     @in_unit("passed")
     def track_within_tolerance(self, *_: Any) -> int | None:
         """Fails when the error is out of tolerance, even for an op that has no history."""
-        return 1 if self.record.accepted else None
+        return None if self.record.failure else 1
+
+    @in_unit("1 + share")
+    def track_tolerance_used(self, *_: Any) -> float | None:
+        """The error as a share of its tolerance, so 2 is the limit. Fails after a crash."""
+        used = self.record.tolerance_used
+        return None if used is None else round(1 + used, 4)
 
 
 class ErrorTracks(Verdict):
@@ -100,8 +140,31 @@ class ErrorTracks(Verdict):
         return round(1 + self.record.max_ulp, 4)
 
 
+class SimulatedTracks(ErrorTracks):
+    """The kernels themselves, in Triton's interpreter or the CUDA emulator."""
+
+    venue = measuring.SIMULATORS
+
+
+class CpuTimeTracks(Verdict):
+    venue = measuring.PORTABLE
+
+    @in_unit("ratio^0.25", timed=True)
+    def track_damped_wall_ratio(self, *_: Any) -> Samples | None:
+        """Wall time over that of eager PyTorch, or else of the floor, as its fourth root.
+
+        On shared cores the ratio itself moves by up to 1.4x between runs. The root turns asv's
+        one threshold of 1.1x into 1.46x.
+        """
+        return self.samples("wall ratio", lambda ratio: round(ratio**0.25, 4))
+
+
+class PortableTracks(ErrorTracks, CpuTimeTracks):
+    pass
+
+
 class _GpuMemory(Verdict):
-    device_type = "cuda"
+    venue = measuring.GPU
 
     @in_unit("bytes")
     def track_peak_memory(self, *_: Any) -> int | None:
@@ -109,75 +172,60 @@ class _GpuMemory(Verdict):
         return self.record.peak_bytes
 
 
-class CpuTimeTracks(Verdict):
-    device_type = "cpu"
-
-    @in_unit("ratio^0.25")
-    def track_damped_wall_ratio(self, *_: Any) -> Samples | None:
-        """Wall time over that of eager PyTorch, or else of the floor, as its fourth root.
-
-        On shared cores the ratio itself moves by up to 1.4x between runs. The root turns asv's
-        one threshold of 1.1x into 1.46x.
-        """
-        return _samples([round(ratio**0.25, 4) for ratio in self.record.wall_ratio or ()])
-
-
-class PortableTracks(ErrorTracks, CpuTimeTracks):
-    pass
-
-
 class GpuTimeTracks(_GpuMemory):
-    @in_unit("seconds")
+    @in_unit("seconds", timed=True)
     def track_gpu_time(self, *_: Any) -> Samples | None:
         """Time per call, replayed from a CUDA graph. L2 is warm unless the case is of weights."""
-        return _samples(self.record.gpu_seconds)
+        return self.samples("GPU time")
 
 
 class AllocatingGpuTracks(ErrorTracks, GpuTimeTracks):
     """For calls that take no `out`."""
 
-    @in_unit("ratio")
+    @in_unit("ratio", timed=True)
     def track_wall_ratio(self, *_: Any) -> Samples | None:
         """Wall time over that of the floor, both allocating."""
-        return _samples(self.record.wall_ratio)
+        return self.samples("wall ratio")
 
 
 class GpuTracks(AllocatingGpuTracks):
-    @in_unit("ratio")
+    @in_unit("ratio", timed=True)
     def track_wall_ratio_with_out(self, *_: Any) -> Samples | None:
         """Wall time over that of the floor, both writing to a given `out`."""
-        return _samples(self.record.wall_ratio_with_out)
+        return self.samples("wall ratio with out")
 
 
 class WaitingGpuTracks(_GpuMemory):
     """For calls that wait for the GPU, which no graph can hold."""
 
-    @in_unit("seconds")
+    @in_unit("seconds", timed=True)
     def track_wall_time(self, *_: Any) -> Samples | None:
         """Wall time per call."""
-        return _samples(self.record.wall_seconds)
+        return self.samples("wall time")
 
 
 class LatencyTracks(Verdict):
-    def _percentile(self, percent: int) -> Samples | None:
-        return _samples([np.percentile(run, percent).item() for run in self.record.latencies or ()])
-
-    @in_unit("seconds")
+    @in_unit("seconds", timed=True)
     def track_median_latency(self, *_: Any) -> Samples | None:
         """Of single calls, each with its own synchronise."""
-        return self._percentile(50)
+        return self.samples("median latency")
 
-    @in_unit("seconds")
+    @in_unit("seconds", timed=True)
     def track_p95_latency(self, *_: Any) -> Samples | None:
         """Of single calls, each with its own synchronise."""
-        return self._percentile(95)
+        return self.samples("p95 latency")
+
+
+_until_exit = ExitStack()
 
 
 @functools.cache
-def _warm_call(case: Case, device: torch.device) -> timers.Call:
+def _warm_call(make_case: Callable[..., Case], *key: str) -> timers.Call:
+    case, device = make_case(*key), machine.default_device()
     call = case.ours(case.inputs(device)).allocating
     call()
     timers.synchronize(device)
+    _until_exit.enter_context(turns.alone_on(device))
     return call
 
 
@@ -187,17 +235,17 @@ class GpuLoop(Benchmark):
     The CPU has no such class: on shared cores, raw time doubles and halves by itself.
     """
 
-    device_type = "cuda"
+    venue = measuring.GPU
     number = 1
     repeat = recording.SAMPLES
     rounds = 1
 
     def setup(self, *key: str) -> None:
         self.device = machine.default_device()
-        if self.device.type != self.device_type:
-            raise NotImplementedError("not on this device")
+        if self.device.type not in self.venue.machines:
+            raise NotImplementedError("not on this machine")
         try:
-            self.call = _warm_call(self.case(*key), self.device)
+            self.call = _warm_call(self.case, *key)
         except Exception as error:
             # The tracks report a crash. Raising it here would suppress asv's whole table.
             raise NotImplementedError(f"absent or broken at this commit: {error}") from error

@@ -38,7 +38,7 @@ def assert_right(op, result, inputs):
         assert found.relative_l2 < 1e-6, found
         assert found.max_ulp < 400, found
     else:
-        assert cases.within_tolerance(op, found, inputs, truth), found
+        assert cases.tolerance_used(op, found, inputs, truth) <= 1, found
 
 
 def same_bits(first, second):

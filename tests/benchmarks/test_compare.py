@@ -121,8 +121,16 @@ def test_bad_flags_are_named_before_any_work(flags, capsys):
 
 def test_the_full_grid():
     cases = activation.compare_cases(True, True, None, None, None, None, None)
-    assert len(set(cases)) == 4 * 2 * 3 * 4 * 8
-    assert (cases[0].shape, cases[-1].shape) == ((1, 1, 128), (16, 64, 16384))
+    assert len({case.key for case in cases}) == 4 * 2 * 3 * 4 * 8
+    assert (cases[0].size, cases[-1].size) == ((1, 1, 128), (16, 64, 16384))
+
+
+def test_tracked_cases_are_those_of_asv(tmp_path, no_peers):
+    flags = ["activation", "--tracked", "--ops", "gelu_quick", "--dtypes", "fp16", "--verify_only"]
+    assert compare.main([*flags, "--output", str(tmp_path / "out.json")]) == 0
+    found = [case["case"] for case in json.loads((tmp_path / "out.json").read_text())["cases"]]
+    tracked = activation.Gpu if torch.cuda.is_available() else activation.PortableCpu
+    assert found == [["gelu_quick", "fp16", shape] for shape in tracked.params[2]]
 
 
 def test_the_gate_decides_the_exit_status(tmp_path, no_peers, capsys, monkeypatch):

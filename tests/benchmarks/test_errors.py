@@ -71,9 +71,17 @@ def test_the_wrong_kind_of_result_is_the_worst(result):
     [("silu_and_mul", "bf16"), ("silu_and_mul_quant", "fp16"), ("gelu_quick", "fp16")],
 )
 def test_tolerance_tells_one_rounding_from_two(op, dtype):
-    case = Activation(op, dtype, (16, 1024))
+    case = Activation(op, dtype, "16x1024")
     inputs = case.inputs(torch.device("cpu"))
     truth = case.truth(inputs)
     once, twice = (bind(inputs).allocating() for bind in (case.ours, case.eager))
     assert case.accepts(errors.measure(once, truth), inputs, truth)
     assert not case.accepts(errors.measure(twice, truth), inputs, truth)
+
+
+@pytest.mark.parametrize(
+    ("found", "allowed", "is_within"),
+    [(0, 0, True), (1e-30, 0, False), (3, 3, True), (3.1, 3, False)],
+)
+def test_a_share_passes_one_exactly_where_the_tolerance_ends(found, allowed, is_within):
+    assert (errors.share(found, allowed) <= 1) == is_within

@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 
 from benchmarks import mamba3
-from benchmarks.harness import contest, machine, recording
+from benchmarks.harness import contest, machine, measuring
 
 
 def test_machine_facts(monkeypatch, tmp_path):
@@ -29,12 +29,11 @@ def test_needs_both_the_device_and_the_sdk(monkeypatch, tmp_path):
 def test_latency_waits_for_the_device_and_nothing_asks_for_cuda(monkeypatch):
     neuron, case = SimpleNamespace(type="neuron"), mamba3.named("decode 1x2 SISO fp32")
     monkeypatch.setitem(mamba3.LAYER, "d_model", 32)
-    monkeypatch.setattr(recording, "SAMPLES", 2)
     inputs = case.inputs(torch.device("cpu"))
     monkeypatch.setattr(type(case), "inputs", lambda *_: inputs)
     monkeypatch.setattr(torch, "neuron", mock.Mock(), raising=False)
-    record = recording.record_case(case, neuron)
-    assert (record.accepted, record.gpu_seconds, len(record.latencies)) == (True, None, 2)
+    assert not measuring.verify(case, neuron).failure
+    assert set(measuring.sample(case, neuron)) == {"median latency", "p95 latency"}
     assert torch.neuron.synchronize.call_count > 64
     timings = (
         contest.run(case, contest.Settings(neuron, False, False, 0, 1)).rows["fastkern"].timings
@@ -43,7 +42,6 @@ def test_latency_waits_for_the_device_and_nothing_asks_for_cuda(monkeypatch):
 
 
 def test_stand_in_counts():
-    record = recording.record_case(mamba3.named("nki_stand_in 1x70 SISO fp32"), torch.device("cpu"))
-    assert record.accepted
+    record = measuring.verify(mamba3.named("nki_stand_in 1x70 SISO fp32"), torch.device("cpu"))
+    assert not record.failure
     assert (record.metrics["matmuls"], record.metrics["DMAs"]) == (32 * 2 * 4, 32 * (2 * 8 + 2))
-    assert record.wall_ratio is None

@@ -2,18 +2,19 @@ import pytest
 import torch
 
 from benchmarks import activation
-from benchmarks.harness import machine, suite
+from benchmarks.harness import measuring, recording, selection, suite
 from fastkern import activation as ops
 
 
 class Loop(activation.GpuLoop):
-    device_type = machine.default_device().type
+    venue = measuring.ANY_CPU
 
 
 @pytest.fixture(autouse=True)
 def forget_calls():
     yield
     suite._warm_call.cache_clear()
+    suite._until_exit.close()
 
 
 def test_the_loop_prepares_once_and_times_100_calls(monkeypatch):
@@ -32,3 +33,31 @@ def test_the_loop_leaves_a_crash_to_the_tracks(monkeypatch):
         Loop().setup("silu_and_mul", "bf16", "2x8")
     loops, tracks = activation.GpuLoop.params, activation.Gpu.params
     assert all(set(some) <= set(every) for some, every in zip(loops, tracks, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (["run", "-b", "codec.CpuEncoder.*2bit"], {"encode 128x2048 2bit": False}),
+        (
+            [
+                "continuous",
+                "--bench=Port.*error.*fwht",
+                "--bench",
+                "Port.*wall.*32768 3bit",
+                "a",
+                "b",
+            ],
+            {"fwht 4x2048 fp32": False, "decode 32768 3bit": True},
+        ),
+        (["run", "-b", r"\.Gpu"], {}),
+    ],
+)
+def test_only_selected_cases_are_measured(monkeypatch, arguments, expected):
+    asked = []
+    monkeypatch.setattr("os.environ", {})
+    monkeypatch.setattr(suite.machine, "default_device", lambda: torch.device("cpu"))
+    monkeypatch.setattr(recording, "record_all", lambda jobs: asked.extend(jobs) or jobs)
+    selection.export(arguments)
+    suite.measure()
+    assert {job.case.key[0]: job.is_timed for job in asked} == expected

@@ -288,7 +288,7 @@ def test_the_benchmarks_bare_launch_repeats_the_ops_own(fake, monkeypatch):
     monkeypatch.setattr(
         Op, "execute", lambda op, out, *i: op._plan_and_launch(op.check(*i), out, i)
     )
-    case = Activation("silu_and_mul", "bf16", (4, 512))
+    case = Activation("silu_and_mul", "bf16", "4x512")
     (x,) = inputs = case.inputs(torch.device("cpu"))
     calls = bare.bind(case, inputs)
     assert fake.launches.value == 0

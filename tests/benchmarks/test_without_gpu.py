@@ -1,0 +1,60 @@
+"""The series with which a machine that has no GPU watches the kernels."""
+
+import re
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+from benchmarks import kernels, mamba3
+from benchmarks.harness import measuring, suite
+from benchmarks.simulators import emulator, machine_code
+from tests.backends import interpreter
+
+ROOT = Path(__file__).parents[2]
+CPU = torch.device("cpu")
+CUDA_CPP = {path.name for path in (ROOT / "src").rglob("*.cu")}
+TRITON = {
+    name
+    for path in (ROOT / "src").rglob("*.py")
+    for name in re.findall(r"@triton.jit\ndef (\w+_kernel)\(", path.read_text())
+}
+
+pytestmark = pytest.mark.skipif(not machine_code.can_compile(), reason="needs Triton and NVRTC")
+
+
+def test_every_kernel_is_compiled_for_some_series_and_none_spills(capsys):
+    kernels.main([])
+    rows = [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines()[2:]]
+    assert {row[1]: row[4:] for row in rows} == {
+        **{name: ["0", "emulator"] for name in CUDA_CPP},
+        **{name: ["0", "interpreter"] for name in TRITON},
+    }
+    assert all(0 < int(row[2]) <= 255 for row in rows)
+
+
+def test_every_kernel_is_simulated_for_some_series_and_is_right():
+    with (
+        mock.patch.object(emulator, "launch", wraps=emulator.launch) as emulated,
+        mock.patch.object(interpreter(), "_interpret", wraps=interpreter()._interpret) as others,
+    ):
+        for case in suite.cases_at(measuring.SIMULATORS):
+            before = emulated.call_count + others.call_count
+            assert not measuring.simulate(case, CPU).failure, case.key
+            assert emulated.call_count + others.call_count > before, case.key
+    calls = emulated.call_args_list + others.call_args_list
+    assert {machine_code.name_of(call.args[0]) for call in calls} == CUDA_CPP | TRITON
+
+
+def test_a_spill_is_counted(monkeypatch):
+    monkeypatch.setattr("fastkern.mamba3.planning.streams", lambda *_: True)
+    monkeypatch.setattr("fastkern.mamba3.planning.step_blocks", lambda _: 8)
+    record = measuring.count_spills(mamba3.named("decode 1x1 MIMO"), CPU)
+    assert record.metrics["spilled bytes"] > 0
+
+
+def test_the_docs_list_the_kernels_that_the_interpreter_cannot_run():
+    assert (
+        set(re.findall(r"`(\w+\.cu)`", (ROOT / "docs" / "benchmarks.md").read_text())) == CUDA_CPP
+    )
