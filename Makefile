@@ -6,13 +6,18 @@ PYTEST_ARGS ?=
 ASV_ARGS ?=
 FAMILY ?=
 CHECK_ARGS ?=
+DRILL_ARGS ?=
+COMMITS ?=
+HISTORY_ARGS ?=
+PEERS_ARGS ?=
+PUBLISH_ARGS ?=
 
 VENV := .venv
 RUN := $(VENV)/bin/python -m
 INSTALL := $(RUN) pip install --quiet --disable-pip-version-check
 has = -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("$(1)"))'
 
-.PHONY: test test-neuron bench check lint sanitize setup
+.PHONY: test test-neuron bench check drill history peers kernels site publish lint lint-workflows sanitize setup
 
 test: $(VENV)/.has-test
 	$(RUN) pytest $(PYTEST_ARGS)
@@ -26,16 +31,36 @@ bench: $(VENV)/.has-bench
 	@git diff --quiet HEAD -- src || echo "Note: asv measures commits, not your edits in src/."
 	$(RUN) benchmarks.harness.register
 	$(RUN) asv run $(ASV_ARGS) 'HEAD^!'
-	$(RUN) asv publish
-	@echo "The site is in .asv/html. To open it: $(RUN) asv preview --browser"
+	$(RUN) history.site
 
 check: $(VENV)/.has-bench
-	@$(RUN) benchmarks.check $(FAMILY) $(CHECK_ARGS)
+	@$(RUN) history.check $(FAMILY) $(CHECK_ARGS)
+
+drill: $(VENV)/.has-bench
+	@$(RUN) history.drill $(DRILL_ARGS)
+
+history: $(VENV)/.has-bench
+	@$(RUN) history.record $(HISTORY_ARGS) $(COMMITS)
+
+peers: $(VENV)/.has-bench
+	@$(RUN) history.peers $(PEERS_ARGS)
+
+kernels: $(VENV)/.has-bench
+	@$(RUN) benchmarks.kernels
+
+site: $(VENV)/.has-bench
+	@$(RUN) history.site
+
+publish: $(VENV)/.has-bench
+	@$(RUN) history.publish $(PUBLISH_ARGS)
 
 lint: $(VENV)/.has-lint
 	$(RUN) ruff check .
 	$(RUN) ruff format --check .
 	$(RUN) mypy
+
+lint-workflows:
+	actionlint
 
 # Without the caching allocator, an access just past a tensor is past its allocation too.
 # PyTorch's own kernels, whose names are mangled, are left unchecked to save time.
@@ -45,7 +70,7 @@ sanitize: $(VENV)/.has-test
 		--show-backtrace device --kernel-name-exclude kns=_Z \
 		$(RUN) pytest -m 'gpu and not unsanitized' $(PYTEST_ARGS)
 
-setup: $(addprefix $(VENV)/.has-,test bench lint plot oracle compile)
+setup: $(addprefix $(VENV)/.has-,test bench lint plot oracle compile site-test)
 
 $(VENV)/pyvenv.cfg:
 	if [ -z '$(strip $(TORCH))' ] && $(PYTHON) $(call has,torch); then \
@@ -60,6 +85,15 @@ $(VENV)/.has-torch: | $(VENV)/pyvenv.cfg
 	$(if $(TORCH),,$(VENV)/bin/python $(call has,torch) ||) $(INSTALL) $(or $(TORCH),$(DEFAULT_TORCH))
 	$(INSTALL) 'setuptools>=70.1'
 	touch $@
+
+# A CUDA build of torch brings Triton and NVRTC itself.
+$(VENV)/.has-compilers: | $(VENV)/.has-torch
+	$(VENV)/bin/python -c 'import sys, torch; sys.exit(not torch.version.cuda)' || \
+		$(INSTALL) --no-build-isolation --editable '.[compile]' || \
+		echo "Note: without Triton and NVRTC, spills and simulated errors show as n/a." >&2
+	touch $@
+
+$(VENV)/.has-bench: | $(VENV)/.has-compilers
 
 $(VENV)/.has-%: pyproject.toml | $(VENV)/.has-torch
 	$(INSTALL) --no-build-isolation --editable '.[$*]'

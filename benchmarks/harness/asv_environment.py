@@ -36,8 +36,7 @@ class HostPackages(Virtualenv):
         from benchmarks.harness import machine
 
         # asv puts requirements into the name of each result file and of each series.
-        facts = {name: fact.replace(" ", "_") for name, fact in machine.series_facts().items()}
-        super().__init__(conf, python, requirements | facts, tagged_env_vars)
+        super().__init__(conf, python, requirements | machine.asv_facts(), tagged_env_vars)
 
     def _setup(self) -> None:
         options = ["--no-setuptools", "--no-periodic-update"]

@@ -54,3 +54,8 @@ def series_facts() -> dict[str, str]:
         facts["device"] = _NEURON_NAME.read_text().strip() if _NEURON_NAME.exists() else "Neuron"
         facts |= {name: package_version(name) for name in ("torch-neuronx", "neuronx-cc")}
     return facts
+
+
+def asv_facts() -> dict[str, str]:
+    """`series_facts` as they stand in asv's results."""
+    return {name: fact.replace(" ", "_") for name, fact in series_facts().items()}

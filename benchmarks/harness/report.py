@@ -131,6 +131,7 @@ def as_data(outcome: Outcome) -> dict[str, Any]:
             name: {
                 "status": row.status,
                 "note": row.note,
+                "is_yardstick": row.is_yardstick,
                 "errors": row.errors and row.errors._asdict(),
                 "metrics": row.metrics,
                 "peak_bytes": row.peak_bytes,

@@ -1,0 +1,1 @@
+"""What drives asv from outside: the verdict, the drill, stored results and the site."""

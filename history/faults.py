@@ -1,0 +1,127 @@
+"""The faults that the drill plants, each in the source of a different op."""
+
+from __future__ import annotations
+
+import timeit
+from pathlib import Path
+from typing import NamedTuple
+
+from history import verdict
+from history.checkout import Refusal
+
+
+class Fault(NamedTuple):
+    name: str
+    op: str
+    verdict: str
+    """How `make check` must name it."""
+    file: str
+    anchor: str
+    addition: str
+    """It goes before the anchor."""
+    needs_gpu: bool = False
+    also_harms: str = ""
+
+    def plant(self, root: Path) -> None:
+        path = root / "src" / "fastkern" / self.file
+        text = path.read_text()
+        if (count := text.count(self.anchor)) != 1:
+            raise Refusal(f"{self.name}: expected {self.anchor!r} once in {path}, found {count}")
+        path.write_text(text.replace(self.anchor, self.addition + self.anchor))
+
+
+def _idle_microsecond() -> str:
+    """A statement that takes this host about that long."""
+    statements = [f"for _ in range({turns}): pass" for turns in range(0, 240, 4)]
+    return min(statements, key=lambda s: abs(min(timeit.repeat(s, number=500)) / 500 - 1e-6))
+
+
+_DAWDLE = """\
+  struct Dawdle {
+    i64 start = clock64();
+    __device__ ~Dawdle() {
+      const i64 end = start + (clock64() - start) * 115 / 100;
+      while (clock64() < end) {}
+    }
+  } dawdle;
+"""
+_TRAP = """\
+#ifdef __CUDA_ARCH__
+  __trap();
+#else
+  __builtin_trap();
+#endif
+"""
+
+
+def every_fault() -> list[Fault]:
+    return [
+        Fault(
+            "a kernel 15% slower",
+            "pruning.sketch_rank",
+            "GPU time",
+            "pruning/kernels/rank.cu",
+            "  double rows = a.rows;\n",
+            _DAWDLE,
+            needs_gpu=True,
+            also_harms="pruning.prune_visual_tokens",
+        ),
+        Fault(
+            "1 µs more on the host",
+            "activation.silu_and_mul",
+            "wall ratio",
+            "activation/ops.py",
+            "    return (_SILU.traced ",
+            f"    {_idle_microsecond()}\n",
+            needs_gpu=True,
+        ),
+        Fault(
+            "an extra rounding",
+            "activation.silu_and_mul_quant",
+            verdict.WRONG,
+            "activation/kernel.py",
+            "        y = to_fp8_bits(",
+            "        y = y.to(gate.dtype).to(tl.float32)\n",
+        ),
+        Fault(
+            "a wrong last element",
+            "activation.gelu_quick",
+            verdict.WRONG,
+            "activation/kernel.py",
+            "    tl.store(",
+            "    if up_ptr is None:\n"
+            "        y += ((index == vectors - 1)[:, None] & (lanes == VECTOR - 1)).to(y.dtype)\n",
+        ),
+        Fault(
+            "NaN",
+            "activation.gelu_tanh_and_mul",
+            verdict.NAN,
+            "activation/formulas.py",
+            "    # (1 + tanh z) / 2",
+            "    g = tl.where(g > 8, tl.sqrt(-g), g)\n",
+        ),
+        Fault(
+            "a crash",
+            "codec.decode",
+            verdict.CRASHES,
+            "codec/kernels/decode.cu",
+            "  release_successor();\n",
+            _TRAP,
+        ),
+        Fault(
+            "a deleted op",
+            "layout.time_unshuffle2",
+            verdict.STOPPED,
+            "layout/__init__.py",
+            "\n__all__ = [",
+            "del time_unshuffle2\n",
+        ),
+        Fault(
+            "a new spill",
+            "mamba3.decode",
+            "spills",
+            "mamba3/planning.py",
+            "    return Launch(_STEP_KERNEL",
+            "    together = 8\n",
+        ),
+    ]

@@ -1,0 +1,1 @@
+"""asv's site, made to work offline, behind a landing page."""

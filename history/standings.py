@@ -1,0 +1,72 @@
+"""How fastkern stands against its peers and the floor, in a stored snapshot."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from benchmarks.compare import FAMILIES
+from benchmarks.harness.case import FLOOR
+from benchmarks.harness.contest import GPU, WALL
+
+Snapshot = dict[str, Any]
+
+
+class Standing(NamedTuple):
+    """Ratios of time over some cases."""
+
+    mean: float
+    least: float
+    most: float
+    cases: int
+
+
+def in_order(families: Collection[str]) -> list[str]:
+    return [
+        family for family in dict.fromkeys([*FAMILIES, *sorted(families)]) if family in families
+    ]
+
+
+def best_peer(case: dict[str, Any], clock: str) -> tuple[float, str] | None:
+    """How many times faster fastkern is, and than whom."""
+    ours = case["ours"].get(clock)
+    times = [(each[clock], name) for name, each in case["peers"].items() if clock in each]
+    return (min(times)[0] / ours, min(times)[1]) if ours and times else None
+
+
+def over_floor(case: dict[str, Any]) -> float | None:
+    clock = GPU if GPU in case["floor"] else WALL
+    is_timed = clock in case["ours"] and clock in case["floor"]
+    return case["ours"][clock] / case["floor"][clock] if is_timed else None
+
+
+def of_family(snapshot: Snapshot, family: str) -> dict[str, Standing | None]:
+    cases = [case for case in snapshot["cases"] if case["family"] == family]
+    ratios = {
+        clock: [found[0] for case in cases if (found := best_peer(case, clock))]
+        for clock in (GPU, WALL)
+    }
+    ratios[FLOOR] = list(filter(None, map(over_floor, cases)))
+    return {
+        name: Standing(statistics.geometric_mean(each), min(each), max(each), len(each))
+        if each
+        else None
+        for name, each in ratios.items()
+    }
+
+
+def headline(snapshot: Snapshot) -> str:
+    def cell(found: Standing | None) -> str:
+        times = "\N{MULTIPLICATION SIGN}"
+        return (
+            f"{found.mean:.2f}{times} ({found.least:.2f} to {found.most:.2f}, {found.cases} cases)"
+            if found
+            else "no peer"
+        )
+
+    lines = ["| family | speed-up in GPU time | speed-up in wall time |", "|---|---|---|"]
+    for family in in_order({case["family"] for case in snapshot["cases"]}):
+        found = of_family(snapshot, family)
+        lines.append(f"| {family} | {cell(found[GPU])} | {cell(found[WALL])} |")
+    return "\n".join(lines)
