@@ -1,32 +1,40 @@
 """The package as a stranger gets it."""
 
 import os
-import shutil
 import subprocess
 import sys
-from pathlib import Path
+
+import pytest
+import torch
 
 from fastkern import __main__ as self_check
 from fastkern import activation
+from tests.history.project import Project
 
-ROOT = Path(__file__).parents[1]
+
+def pip(*arguments):
+    options = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation"]
+    subprocess.run([sys.executable, "-m", "pip", *arguments, *options], check=True)
 
 
-def test_a_wheel_holds_every_file_and_runs_every_family(tmp_path):
-    source, site = tmp_path / "source", tmp_path / "site"
-    junk = shutil.ignore_patterns("__pycache__", "*.egg-info")
-    shutil.copytree(ROOT / "src", source / "src", ignore=junk)
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
-        shutil.copy(ROOT / name, source)
-    wanted = {path.relative_to(source / "src") for path in (source / "src").rglob("*")}
-    options = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--target", site]
-    subprocess.run([sys.executable, "-m", "pip", "install", *options, source], check=True)
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_an_install_holds_every_file_and_runs_every_family(tmp_path, origin):
+    project, site = Project(tmp_path), tmp_path / "site"
+    project.commit()
+    source = project.package.parent
+    wanted = {path.relative_to(source) for path in source.rglob("*")}
+    requirement = f"git+{project.root.as_uri()}"
+    if origin == "wheel":
+        pip("wheel", "--wheel-dir", tmp_path, project.root)
+        (requirement,) = tmp_path.glob("*.whl")
+    pip("install", "--target", site, requirement)
     assert wanted <= {path.relative_to(site) for path in site.rglob("*")}
 
-    environment = os.environ | {"PYTHONPATH": str(site), "CUDA_VISIBLE_DEVICES": ""}
+    environment = os.environ | {"PYTHONPATH": str(site)}
     command = [sys.executable, "-m", "fastkern"]
     output = subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
-    families = {line.split(".")[0] for line in output.splitlines() if " portable  " in line}
+    path = " CUDA kernel  " if torch.cuda.is_available() else " portable  "
+    families = {line.split(".")[0] for line in output.splitlines() if path in line}
     assert families == {"activation", "layout", "codec", "pruning", "mamba3"}
 
 

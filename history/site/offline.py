@@ -23,7 +23,7 @@ _MACHINE = (
 _SOURCE = "title: bm.code,", f"title: {_as_text('bm.code')},"
 _TAB = '<li id="nav-li-" class="active">'
 _EDITS = {
-    "graphdisplay.js": [_MACHINE, _SOURCE],
+    "graphdisplay.js": [_MACHINE, _SOURCE, ("+ tag +", f"+ {_as_text('tag')} +")],
     "summarygrid.js": [_SOURCE],
     "summarylist.js": [_MACHINE],
     "index.html": [(_TAB, f'<li><a href="index.html">Overview</a></li>{_TAB}')],

@@ -1,39 +1,85 @@
-import math
-
 import pytest
 
-pytest.importorskip("asv")
+from history import check, series, verdict
+from history.series import Name, Value
 
-from benchmarks.harness import verdict
+RIGHT, SHARE = "track_within_tolerance", "track_tolerance_used"
+STATISTICS = {"repeat": 15}
 
-RIGHT = "a.track_within_tolerance()"
+
+def name(case, track="track_error"):
+    return Name("family", "Gpu", track, (case,))
+
+
+def timing(median):
+    return Value(median, STATISTICS, [median * (1 + step / 1000) for step in range(-7, 8)])
 
 
 def faults(before, after):
-    sides = ({name: verdict.Value(v) for name, v in side.items()} for side in (before, after))
-    return [(finding.name, finding.fault) for finding in verdict.findings(*sides)]
+    sides = ({key: Value(value) for key, value in side.items()} for side in (before, after))
+    return [(each.name.case, each.fault + each.remark) for each in verdict.findings(*sides)]
 
 
 def test_worst_first():
-    before = {"near": 1, "far": 1, "gone": 1, "skipped": 1, RIGHT: None, "crash": 1, "zero": 0}
-    after = {"near": 1.11, "far": 3, "skipped": math.nan, RIGHT: None, "crash": None, "zero": 1}
-    assert faults(before, after) == [
-        (RIGHT, "wrong on both commits"),
+    before = {name(case): 1 for case in ("near", "far", "gone", "failing")} | {name("zero"): 0}
+    after = {name("near"): 1.11, name("far"): 3, name("failing"): None, name("zero"): 1}
+    wrong = {name("old", RIGHT): None}
+    assert faults(before | wrong, after | wrong) == [
+        ("old", "out of tolerance on both commits"),
+        ("failing", "error failed"),
         ("gone", "stopped running"),
-        ("skipped", "stopped running"),
-        ("zero", "infx worse"),
-        ("far", "3.00x worse"),
-        ("near", "1.11x worse"),
-        ("crash", "failed"),
+        ("zero", "error infx worse"),
+        ("far", "error 3.00x worse"),
+        ("near", "error 1.11x worse"),
     ]
 
 
 def test_small_changes_fixes_and_new_series_pass():
-    before = {"same": 1, "better": 2, RIGHT: None, "new": math.nan, "idle": math.nan}
-    after = {"same": 1.09, "better": 1, RIGHT: 1, "new": 5, "idle": math.nan}
-    assert faults(before, after) == []
+    before = {name("same"): 1, name("better"): 2, name("fixed", RIGHT): None}
+    after = {name("same"): 1.09, name("better"): 1, name("fixed", RIGHT): 1, name("new"): 5}
+    assert faults(before, after | {name("new", "track_spills"): 1}) == []
 
 
-@pytest.mark.parametrize(("before", "after"), [({}, {"a": 1}), ({"a": 1}, {}), ({}, {})])
-def test_no_results_are_no_pass(before, after):
-    assert faults(before, after) == [("every series", "nothing was measured")]
+@pytest.mark.parametrize(
+    ("share", "fault"), [(None, "crashes"), (1e6 + 1, "gives NaN"), (2.1, "out of tolerance")]
+)
+def test_a_wrong_case_is_named_once(share, fault):
+    after = {name("op", RIGHT): None, name("op", SHARE): share, name("op"): 1e6}
+    after[name("op", "track_gpu_time")] = None
+    assert faults(dict.fromkeys(after, 1), after) == [("op", fault)]
+
+
+def test_a_kernel_born_spilling_or_never_compiling_fails():
+    broken, new = name("broken", "track_spills"), name("new", "track_spills")
+    found = faults({broken: 1e6 + 1}, {broken: 1e6 + 1, new: 9})
+    assert found == [("broken", "spills failed"), ("new", "spills 9.00x worse")]
+
+
+def test_one_op_cannot_crowd_out_another():
+    slow = {name(f"loud {size}", "track_gpu_time"): size for size in range(2, 50)}
+    slow[name("quiet 1", "track_gpu_time")] = 1.2
+    sides = [{key: timing(1e-6) for key in slow}, {k: timing(v * 1e-6) for k, v in slow.items()}]
+    assert verdict.markdown(verdict.findings(*sides), "all").splitlines()[4:] == [
+        "| family.loud | GPU time 49.00x worse | 48 | `family.Gpu.track_gpu_time('loud 49')` | 1 µs | 49 µs |",  # noqa: E501
+        "| family.quiet | GPU time 1.20x worse | 1 | `family.Gpu.track_gpu_time('quiet 1')` | 1 µs | 1.2 µs |",  # noqa: E501
+    ]
+
+
+def test_a_timing_counts_only_if_it_rises_every_time(monkeypatch):
+    always, twice, once = (name(case, "track_wall_ratio") for case in ("always", "twice", "once"))
+    before = dict.fromkeys([always, twice, once], timing(1)) | {name("error"): Value(1)}
+    after = dict.fromkeys([always, twice, once], timing(2)) | {name("error"): Value(2)}
+    repeats, asked = iter([{once: timing(1)}, {twice: timing(1)}]), []
+
+    def measure(base, head, patterns):
+        asked.append(len(patterns))
+        return before, after | next(repeats)
+
+    monkeypatch.setattr(check, "measure", measure)
+    found = check.confirmed(verdict.findings(before, after), "base", "head")
+    assert ({each.name.case for each in found}, asked) == ({"always", "error"}, [3, 2])
+
+
+def test_titles():
+    assert series.title("codec.GpuProduct.track_gpu_time") == "codec, GPU product: GPU time"
+    assert series.title("mamba3.Sm90.track_spills") == "mamba3, sm_90: spills"

@@ -2,81 +2,15 @@
 
 import json
 import math
-import os
 import re
 import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 
-pytest.importorskip("asv")
+from tests.history.project import Project
 
-ROOT = Path(__file__).parents[2]
 SELECTION = r"activation\.PortableCpu\.track.*'bf16', '1x4096'"
-
-# A different fault in each op but silu_and_mul_quant.
-FAULTS = """
-
-import fastkern.activation.ops as real
-
-def silu_and_mul(x, out=None):
-    return [real.silu_and_mul(x, out) for _ in range(4)][-1]
-
-def gelu_and_mul(x, out=None):
-    return real.gelu_and_mul(x, out).float().half().to(x.dtype)
-
-def gelu_tanh_and_mul(x, out=None):
-    return real.gelu_tanh_and_mul(x, out) * float("nan")
-
-def gelu_quick(x, out=None):
-    import os
-    os._exit(1)
-"""
-
-
-class Project:
-    def __init__(self, folder):
-        self.home, self.root = folder / "home", folder / "project"
-        self.home.mkdir()
-        self.root.mkdir()
-        for name in ("src", "benchmarks", "tests"):
-            junk = shutil.ignore_patterns("__pycache__", "*.egg-info")
-            shutil.copytree(ROOT / name, self.root / name, ignore=junk)
-        for name in ("pyproject.toml", "asv.conf.json", "Makefile", "README.md", ".gitignore"):
-            shutil.copy(ROOT / name, self.root)
-        self.package = self.root / "src" / "fastkern"
-        self.git("init", "--initial-branch=main")
-
-    def run(self, *command):
-        environment = {
-            name: value for name, value in os.environ.items() if not name.startswith("MAKE")
-        }
-        environment.pop("TORCH", None)
-        environment |= {"HOME": str(self.home), "PIP_NO_INDEX": "1", "CUDA_VISIBLE_DEVICES": ""}
-        return subprocess.run(
-            command, cwd=self.root, env=environment, capture_output=True, text=True, timeout=900
-        )
-
-    def git(self, *arguments):
-        done = self.run(
-            "git", "-c", "user.name=test", "-c", "user.email=test@example.com", *arguments
-        )
-        assert done.returncode == 0, done.stderr
-        return done.stdout.strip()
-
-    def commit(self):
-        self.git("add", "--all")
-        self.git("commit", "--allow-empty", "--message=change")
-
-    def asv(self, *arguments):
-        return self.run(".venv/bin/python", "-m", "asv", *arguments)
-
-    def results(self, revision):
-        (path,) = self.root.glob(f".asv/results/*/{self.git('rev-parse', revision)[:8]}-*.json")
-        return json.loads(path.read_text())
 
 
 @pytest.fixture(scope="module")
@@ -89,9 +23,7 @@ def project(tmp_path_factory):
     project.commit()
     shutil.copytree(project.home / "aside", project.package, dirs_exist_ok=True)
     project.commit()
-    done = project.run("make", "bench", f"PYTHON={sys.executable}", "ASV_ARGS=--bench Portable")
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert "asv preview" in done.stdout
+    assert "asv preview" in project.make("bench", "ASV_ARGS=--bench Portable")
     return project
 
 
@@ -113,21 +45,22 @@ def test_a_commit_before_the_ops_is_not_applicable(project):
     done = project.asv("run", "--bench", SELECTION, "main~1^!")
     assert done.returncode == 0, done.stdout
     rows = [row[0] for row in project.results("main~1")["results"].values()]
-    assert len(rows) == 3
+    assert len(rows) == 4
     assert all(math.isnan(value) for row in rows for value in row)
 
 
 def test_continuous_passes_a_harmless_change(project):
     project.git("switch", "--create", "harmless", "main")
     project.commit()
-    done = project.asv("continuous", "--bench", r"track_(error|within).*'1x4096'", "main", "HEAD")
+    done = project.asv(
+        "continuous", "--bench", r"Portable.*(error|within).*'1x4096'", "main", "HEAD"
+    )
     assert done.returncode == 0, done.stdout
 
 
 def test_continuous_names_each_fault(project):
     project.git("switch", "--create", "faulty", "main")
-    with (project.package / "activation" / "__init__.py").open("a") as file:
-        file.write(FAULTS)
+    project.plant_faults()
     project.commit()
     done = project.asv("continuous", "--bench", SELECTION, "main", "HEAD")
     assert done.returncode == 1, done.stdout
@@ -142,6 +75,9 @@ def test_continuous_names_each_fault(project):
         assert series in worse
     assert "track_error('silu_and_mul" not in worse
     assert project.asv("publish").returncode == 0
+    html = project.root / ".asv" / "html"
+    assert "gives NaN" in (html / "index.html").read_text()
+    assert not re.search(r'src="http|href="http[^"]*\.css', (html / "graphs.html").read_text())
 
 
 @pytest.mark.parametrize("others", [[], ["mine"], ["first", "second"]])
@@ -168,7 +104,7 @@ def test_check_sees_what_asv_cannot_in_a_clone_without_main(project):
 
     family = project.package / "activation" / "__init__.py"
     project.git("switch", "--detach", "main")
-    family.write_text(family.read_text() + FAULTS)
+    project.plant_faults()
     assert "uncommitted changes" in check().stderr
     project.commit()
     project.git("update-ref", "refs/remotes/origin/main", "HEAD")
@@ -180,6 +116,11 @@ def test_check_sees_what_asv_cannot_in_a_clone_without_main(project):
     finally:
         project.git("branch", "--move", "aside", "main")
     assert done.returncode != 0
-    assert re.search(r"wrong on both commits \| .*'gelu_quick'", done.stdout), done.stderr
-    assert re.search(r"stopped running \| .*'silu_and_mul_quant'", done.stdout)
+    assert re.search(r"gelu_quick \| out of tolerance on both commits", done.stdout), done.stderr
+    assert re.search(r"silu_and_mul_quant \| stopped running", done.stdout)
     assert (harmless.returncode, harmless.stdout[:17]) == (0, "**No regression**")
+
+
+def test_a_check_that_measures_nothing_is_no_pass(project):
+    done = project.run("make", "-s", "check", "CHECK_ARGS=--bench GpuRank.track_error")
+    assert (done.returncode, done.stdout, "nothing was measured" in done.stderr) == (2, "", True)

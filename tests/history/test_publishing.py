@@ -1,0 +1,135 @@
+"""`make history`, `make peers` and `make publish`, from fresh clones of a local bare remote."""
+
+import gzip
+import json
+import os
+import shlex
+import signal
+import subprocess
+
+import pytest
+
+from history import store
+from history.checkout import Refusal
+from tests.history.project import Project
+
+SERIES = "HISTORY_ARGS=--bench activation.Portable.*gelu_quick.*bf16.*1x4096"
+
+
+@pytest.fixture
+def remote(tmp_path):
+    """A bare repository whose main has three commits."""
+    author, bare = Project(tmp_path / "author"), tmp_path / "remote.git"
+    author.commits = [author.commit(f"Commit number {number}") for number in range(3)]
+    author.git("clone", "--bare", ".", bare)
+    author.git("remote", "add", "origin", bare)
+    author.bare = bare
+    return author
+
+
+def clone(remote, machine):
+    project = Project(remote.bare.parent / machine, cloned_from=remote.bare)
+    project.name_machine(machine)
+    return project
+
+
+def stored(project):
+    return {
+        path.name[:8]: path.read_bytes() for path in project.root.glob(".asv/history/*/*.json.gz")
+    }
+
+
+def on_branch(remote, *arguments):
+    return remote.git("--git-dir", remote.bare, *arguments)
+
+
+def test_an_interrupted_run_keeps_its_commits_and_resumes(remote):
+    project, first = clone(remote, "runner"), remote.commits[0]
+    command = ["make", "--silent", "history", SERIES, f"COMMITS={first} {first}..main"]
+    options = {"cwd": project.root, "env": project.environment, "start_new_session": True}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options) as run:
+        assert run.stdout.readline() == f"{first[:8]} stored (1 of 3)\n"
+        os.killpg(run.pid, signal.SIGKILL)
+    finished = stored(project)
+    assert list(finished) == [first[:8]]
+
+    assert project.make("history", SERIES).count("stored") == 2
+    assert stored(project).keys() == {commit[:8] for commit in remote.commits}
+    assert finished.items() <= stored(project).items()
+    assert project.make("history", SERIES, "COMMITS=main") == "No commit is new."
+    assert "no-such" in project.run("make", "history", "COMMITS=no-such").stderr
+
+
+def test_publishing_twice_and_from_a_second_fresh_clone(remote):
+    first = clone(remote, "runner")
+    assert "(1 of 1)" in first.make("history", SERIES)
+    for _ in range(2):
+        table = first.make("peers", "PEERS_ARGS=--ops pack_varlen_batch --iters 1")
+        assert "| pruning | no peer | " in table
+    assert first.make("publish") == "Pushed asv-results\nPushed gh-pages"
+    assert first.make("publish").startswith("asv-results is up to date")
+    assert first.git("status", "--porcelain") == ""
+    assert "rank.cu" in on_branch(remote, "show", "gh-pages:index.html")
+
+    newer = remote.commit("A later commit")
+    remote.git("push", "origin", "main")
+    second = clone(remote, "second")
+    second.name_machine("runner")
+    assert second.make("history", SERIES) == f"{newer[:8]} stored (1 of 1)"
+    second.make("publish")
+    # The first clone is now behind, and must not take the later commit off the site.
+    first.make("publish")
+    page = on_branch(remote, "show", "gh-pages:index.html")
+    assert all(subject in page for subject in ("Commit number 2", "A later commit"))
+    assert on_branch(remote, "ls-tree", "-r", "asv-results").count(".json.gz") == 2
+
+
+@pytest.mark.parametrize("branch", ["asv-results", "gh-pages"])
+def test_a_publish_that_is_overtaken_loses_nothing(remote, branch):
+    slow, quick = clone(remote, "slow-machine"), clone(remote, "quick-machine")
+    for project in (slow, quick):
+        project.make("history", SERIES)
+    # Just before its first push to the branch, the other clone publishes from start to end.
+    hook, folder = slow.root / ".git/hooks/pre-push", shlex.quote(str(quick.root))
+    hook.write_text(
+        f"#!/bin/sh\ngrep -q {branch} || exit 0\nrm $0\nunset GIT_DIR\nmake -C {folder} publish\n"
+    )
+    hook.chmod(0o755)
+    slow.make("publish")
+    assert not hook.exists()
+    for listing in (("ls-tree", "asv-results"), ("show", "gh-pages:index.html")):
+        assert all(
+            name in on_branch(remote, *listing) for name in ("slow-machine", "quick-machine")
+        )
+
+
+def test_a_remote_out_of_reach_is_an_error(remote):
+    project = clone(remote, "runner")
+    project.git("remote", "set-url", "origin", remote.bare.with_name("gone.git"))
+    done = project.run("make", "publish")
+    assert (done.returncode, "gone.git" in done.stderr, "Traceback" in done.stderr) == (
+        2,
+        True,
+        False,
+    )
+
+
+def test_a_stored_file_is_never_replaced(tmp_path):
+    for content in (b"first", b"second"):
+        store.add(tmp_path / "machine" / "file", content)
+    assert [path.read_bytes() for path in (tmp_path / "machine").iterdir()] == [b"first"]
+
+
+@pytest.mark.parametrize(
+    ("content", "complaint"),
+    [
+        (gzip.compress(json.dumps({"results": {"a": [[1, float("inf")]]}}).encode()), "a has inf"),
+        (gzip.compress(b"{}")[:-5], "expected stored results"),
+        (b"\x1f\x8b\x08\x00\x00\x00\x00\x00\x00\x03\xff\xff\xff", "expected stored results"),
+    ],
+    ids=["inf", "cut", "garbled"],
+)
+def test_damaged_results_are_named_before_asv_sees_them(tmp_path, content, complaint):
+    (tmp_path / "a.json.gz").write_bytes(content)
+    with pytest.raises(Refusal, match=complaint):
+        store.load_results(tmp_path / "a.json.gz")
