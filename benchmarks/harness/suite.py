@@ -15,7 +15,7 @@ import pkgutil
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any, ClassVar, TypeVar
 
 import benchmarks
@@ -85,7 +85,8 @@ def measure() -> Cache:
             if chosen:
                 is_timed = any(getattr(cls, track).is_timed for track in chosen)
                 jobs[cls.prefix(), *case.key] = recording.Job(case, cls.venue, is_timed)
-    with turns.alone_on(device):
+    needs_device = any(job.venue.device != "cpu" for job in jobs.values())
+    with turns.alone_on(device) if needs_device else nullcontext():
         records = recording.record_all(list(jobs.values()))
     return {name: record for name, record in zip(jobs, records, strict=True) if record}
 

@@ -21,7 +21,7 @@ MEASURING += [
     f"harness/{name}.py"
     for name in ("case", "errors", "measuring", "memory", "recording", "suite", "timers")
 ]
-REVIEWED = ("1", "ec2320ffd40e")
+REVIEWED = ("1", "a3881519b7ec")
 
 
 def test_released_series_keep_their_names():
