@@ -58,7 +58,9 @@ def test_a_regression_links_to_its_graph(browser):
     browser.open("")
     next(a for a in browser.all(".regressions a") if a.text.startswith("silu_and_mul bf16")).click()
     browser.wait_for("#main-graph canvas")
-    assert "ratio^0.25" in browser.wait_for("#main-graph .axisLabels, #main-graph")[0].text
+    plot = "return $('#main-graph').data('plot')"
+    assert browser.driver.execute_script(f"{plot}.getOptions().yaxis.axisLabel") == "ratio^0.25"
+    assert browser.driver.execute_script(f"{plot}.getData()[0].data.length") == 4
     chosen = {button.text for button in browser.all("#graphdisplay-navigation-params .active")}
     assert {"silu_and_mul", "bf16", "1x4096"} <= chosen
     assert "gelu_quick" not in chosen
