@@ -51,6 +51,9 @@ class Name(NamedTuple):
     def op(self) -> str:
         return f"{self.family}.{self.case.split()[0]}"
 
+    def of_track(self, track: str) -> Name:
+        return self._replace(track=track)
+
     def __str__(self) -> str:
         return f"{self.benchmark}({', '.join(map(repr, self.key))})"
 

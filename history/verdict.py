@@ -14,6 +14,7 @@ from history.series import Name, Series, Value
 
 FACTOR = 1.1
 CRASHES, NAN, WRONG, STOPPED = "crashes", "gives NaN", "out of tolerance", "stopped running"
+SHARE = "track_tolerance_used"
 _MOST_ROWS = 20
 
 
@@ -36,7 +37,7 @@ def wrong_results(before: Series, after: Series) -> list[Finding]:
         if name.track != "track_within_tolerance" or value.median is not None:
             continue
         was_wrong = name in before and before[name].median is None
-        share = name._replace(track="track_tolerance_used")
+        share = name.of_track(SHARE)
         shown, fault = (share if share in after else name), WRONG
         if share in after and not 0 < (after[share].median or 0) < WORST:
             fault = NAN if after[share].median else CRASHES
@@ -62,14 +63,22 @@ def _change(name: Name, old: Value | None, new: Value | None) -> Finding | None:
     return Finding((1, ratio), track, name, old, new, f" {ratio:.2f}x worse")
 
 
+def ranked(found: list[Finding]) -> list[Finding]:
+    """Worst first, less those that only repeat another finding of the same case."""
+    wrong = {each.name.of_track("") for each in found if each.fault in (CRASHES, NAN, WRONG)}
+    erring = {each.name.of_track(SHARE) for each in found if each.name.track.endswith("_error")}
+    kept = [
+        each
+        for each in found
+        if each.fault in (CRASHES, NAN, WRONG)
+        or not (each.name.of_track("") in wrong or each.name in erring)
+    ]
+    return sorted(kept, key=lambda finding: finding.severity, reverse=True)
+
+
 def findings(before: Series, after: Series) -> list[Finding]:
-    """Worst first. A wrong case is named once, although all its series fail."""
-    found = wrong_results(before, after)
-    wrong = {finding.name._replace(track="") for finding in found}
-    for name in sorted(before | after):
-        if name._replace(track="") not in wrong:
-            found += filter(None, [_change(name, before.get(name), after.get(name))])
-    return sorted(found, key=lambda finding: finding.severity, reverse=True)
+    changes = (_change(name, before.get(name), after.get(name)) for name in sorted(before | after))
+    return ranked([*wrong_results(before, after), *filter(None, changes)])
 
 
 def grouped(found: list[Finding]) -> list[list[Finding]]:

@@ -85,7 +85,7 @@ class Machine:
         return {
             name: value.median - 1
             for name, value in self.measured[commit].items()
-            if (name.family, name.track) == (family, "track_tolerance_used") and value.median
+            if (name.family, name.track) == (family, verdict.SHARE) and value.median
         }
 
     def error_trend(self, family: str) -> list[Point]:
@@ -111,7 +111,8 @@ class Machine:
         """asv's steps know only values, so a wrong result or a series that ended has none."""
         earlier: Series = {}
         for values in self.measured.values():
-            earlier |= {n: v for n, v in values.items() if v.median is not None}
+            wrong = {each.name.of_track("") for each in verdict.wrong_results({}, values)}
+            earlier |= {n: v for n, v in values.items() if n.of_track("") not in wrong}
         # A run of one family does not end the others.
         classes = {name[:2] for name in self.latest}
         ended = [
@@ -121,7 +122,7 @@ class Machine:
             and name.track == "track_within_tolerance"
             and name not in self.latest
         ]
-        found = verdict.wrong_results({}, self.latest) + ended
+        found = verdict.wrong_results(earlier, self.latest) + ended
         return [Regression(finding, self._since(finding)) for finding in found]
 
     def regressions(self, html: Path, benchmarks: Any, hashes: dict[int, str]) -> list[Regression]:
@@ -137,10 +138,11 @@ class Machine:
                 finding = Finding((1, ratio), fault, name, Value(best), Value(last), remark)
                 largest = max(jumps, key=lambda jump: jump[3] - jump[2])
                 found.append(Regression(finding, commits[hashes[largest[1]]]))
-        since = {each.finding.name: each.commit for each in found}
-        ranked = sorted((each.finding for each in found), key=lambda f: f.severity, reverse=True)
-        groups = verdict.grouped(ranked)
-        return [Regression(worst, since[worst.name], len(rest)) for worst, *rest in groups]
+        since = {(each.finding.name, each.finding.fault): each.commit for each in found}
+        groups = verdict.grouped(verdict.ranked([each.finding for each in found]))
+        return [
+            Regression(worst, since[worst.name, worst.fault], len(rest)) for worst, *rest in groups
+        ]
 
 
 def _commits(branch: str) -> dict[str, Commit]:

@@ -21,9 +21,13 @@ _MACHINE = (
     f"details.push({_as_text('key')} + ': ' + {_as_text('val')})",
 )
 _SOURCE = "title: bm.code,", f"title: {_as_text('bm.code')},"
+_TITLE = (
+    '$("#title").text(bm_name)',
+    '$("#title").text($.asv.main_json.benchmarks[bm_name].pretty_name)',
+)
 _TAB = '<li id="nav-li-" class="active">'
 _EDITS = {
-    "graphdisplay.js": [_MACHINE, _SOURCE, ("+ tag +", f"+ {_as_text('tag')} +")],
+    "graphdisplay.js": [_MACHINE, _SOURCE, _TITLE, ("+ tag +", f"+ {_as_text('tag')} +")],
     "summarygrid.js": [_SOURCE],
     "summarylist.js": [_MACHINE],
     "index.html": [(_TAB, f'<li><a href="index.html">Overview</a></li>{_TAB}')],

@@ -42,10 +42,11 @@ def test_the_landing_page_names_each_fault_and_its_commit(browser):
     browser.open("")
     assert browser.all(".machine")[0].text == MACHINE
     rows = [row.text for row in browser.all(".regressions tr")[1:]]
+    assert len(rows) == 5
     for expected in (
         "activation.gelu_quick crashes",
         "activation.gelu_tanh_and_mul gives NaN",
-        "activation.gelu_and_mul error",
+        "activation.gelu_and_mul out of tolerance",
         "activation.silu_and_mul damped wall ratio",
         "activation.silu_and_mul_quant no longer measured",
     ):

@@ -49,6 +49,12 @@ def test_a_wrong_case_is_named_once(share, fault):
     assert faults(dict.fromkeys(after, 1), after) == [("op", fault)]
 
 
+def test_a_rise_within_tolerance_is_named_once():
+    after = {name("op"): 1.9, name("op", SHARE): 1.9, name("other", SHARE): 1.9}
+    found = faults(dict.fromkeys(after, 1), after)
+    assert found == [("op", "error 1.90x worse"), ("other", "tolerance used 1.90x worse")]
+
+
 def test_a_kernel_born_spilling_or_never_compiling_fails():
     broken, new = name("broken", "track_spills"), name("new", "track_spills")
     found = faults({broken: 1e6 + 1}, {broken: 1e6 + 1, new: 9})
