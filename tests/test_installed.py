@@ -33,7 +33,7 @@ def test_an_install_holds_every_file_and_runs_every_family(tmp_path, origin):
     environment = os.environ | {"PYTHONPATH": str(site)}
     command = [sys.executable, "-m", "fastkern"]
     output = subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
-    path = " CUDA kernel  " if torch.cuda.is_available() else " portable  "
+    path = " CUDA kernel, " if torch.cuda.is_available() else " portable  "
     families = {line.split(".")[0] for line in output.splitlines() if path in line}
     assert families == {"activation", "layout", "codec", "pruning", "mamba3"}
 

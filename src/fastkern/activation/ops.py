@@ -1,4 +1,4 @@
-"""The public activations and their checks."""
+"""The public activations."""
 
 from __future__ import annotations
 
@@ -7,49 +7,20 @@ from functools import partial
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from fastkern.activation import planning, reference
-from fastkern.runtime import checks
+from fastkern.activation import planning, reference, shapes
 from fastkern.runtime.op import Op
 
 
-def _check_ungated(x: torch.Tensor) -> checks.Output:
-    checks.check_dtype("x", x, checks.FLOATS)
-    return checks.Output(tuple(x.shape), x.dtype, x.device)
+def _define(name: str, formula: str, gated: bool, **others: str) -> Op:
+    parameters, plan = {"x": "Tensor", **others}, partial(planning.plan, formula, gated)
+    return Op(name, parameters, getattr(shapes, name), getattr(reference, name), plan)
 
 
-def _check_gated(x: torch.Tensor) -> checks.Output:
-    checks.check_dtype("x", x, checks.FLOATS)
-    if x.ndim == 0 or x.shape[-1] % 2 != 0:
-        raise ValueError(f"x must have an even last dimension, got shape {tuple(x.shape)}")
-    return checks.Output((*x.shape[:-1], x.shape[-1] // 2), x.dtype, x.device)
-
-
-def _check_quant(x: torch.Tensor, scale: torch.Tensor) -> checks.Output:
-    product = _check_gated(x)
-    checks.check_dtype("scale", scale, [torch.float32])
-    checks.check_device("scale", scale, x.device)
-    if scale.numel() != 1:
-        raise ValueError(f"scale must have one element, got shape {tuple(scale.shape)}")
-    return product._replace(dtype=reference.FP8)
-
-
-def _unary(name: str, formula: str, gated: bool) -> Op:
-    check = _check_gated if gated else _check_ungated
-    plan = partial(planning.plan, formula, gated)
-    return Op(name, {"x": "Tensor"}, check, getattr(reference, name), plan)
-
-
-_SILU = _unary("silu_and_mul", "silu", gated=True)
-_GELU = _unary("gelu_and_mul", "gelu", gated=True)
-_GELU_TANH = _unary("gelu_tanh_and_mul", "gelu_tanh", gated=True)
-_GELU_QUICK = _unary("gelu_quick", "gelu_quick", gated=False)
-_SILU_QUANT = Op(
-    "silu_and_mul_quant",
-    {"x": "Tensor", "scale": "Tensor"},
-    _check_quant,
-    reference.silu_and_mul_quant,
-    _SILU.plan,
-)
+_SILU = _define("silu_and_mul", "silu", gated=True)
+_GELU = _define("gelu_and_mul", "gelu", gated=True)
+_GELU_TANH = _define("gelu_tanh_and_mul", "gelu_tanh", gated=True)
+_GELU_QUICK = _define("gelu_quick", "gelu_quick", gated=False)
+_SILU_QUANT = _define("silu_and_mul_quant", "silu", gated=True, scale="Tensor")
 
 
 def silu_and_mul(x: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:

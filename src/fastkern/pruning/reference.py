@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastkern.runtime.precision import widened
+
 NO_RANK = -1
 """The rank of a matrix that holds NaN or inf."""
 DROPPED = -1
@@ -40,7 +42,7 @@ def sparse_vision_attn(patch_tokens: Tensor, text_embeds: Tensor, kept_indices: 
     items = torch.arange(batch, device=rows.device)[:, None]
     kept = rows[items, kept_indices.masked_fill(is_outside, 0)]
     # Elsewhere, fp32 products follow settings such as TF32.
-    wide = torch.float32 if kept.is_cpu else torch.float64
+    wide = torch.promote_types(kept.dtype, torch.float32) if kept.is_cpu else torch.float64
     with torch.autocast(kept.device.type, enabled=False):
         scores = kept.to(wide) @ text_embeds.to(wide).mT * width**-0.5
     result: Tensor = scores.masked_fill(is_outside[..., None], torch.nan).to(kept.dtype)
@@ -110,8 +112,9 @@ def merge_tokens(visual: Tensor, targets: Tensor) -> Tensor:
     batch, tokens, width = visual.shape
     starts = (tokens + 1) * torch.arange(batch, device=visual.device)[:, None]
     # Each item's first row takes what is dropped.
-    sums = visual.new_full((batch * (tokens + 1), width), -0.0, dtype=torch.float32)
-    sums.index_add_(0, (starts + targets - DROPPED).flatten(), visual.flatten(0, 1).float())
+    rows = widened(visual.flatten(0, 1))
+    sums = rows.new_full((batch * (tokens + 1), width), -0.0)
+    sums.index_add_(0, (starts + targets - DROPPED).flatten(), rows)
     return sums.view(batch, tokens + 1, width)[:, 1:].to(visual.dtype)
 
 
