@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 from benchmarks.compare import FAMILIES
@@ -41,29 +41,26 @@ def over_floor(case: dict[str, Any]) -> float | None:
     return case["ours"][clock] / case["floor"][clock] if is_timed else None
 
 
+def _standing(ratios: Iterable[float | None]) -> Standing | None:
+    known = [ratio for ratio in ratios if ratio]
+    if not known:
+        return None
+    return Standing(statistics.geometric_mean(known), min(known), max(known), len(known))
+
+
 def of_family(snapshot: Snapshot, family: str) -> dict[str, Standing | None]:
     cases = [case for case in snapshot["cases"] if case["family"] == family]
-    ratios = {
-        clock: [found[0] for case in cases if (found := best_peer(case, clock))]
+    speedups = {
+        clock: _standing(found[0] for case in cases if (found := best_peer(case, clock)))
         for clock in (GPU, WALL)
     }
-    ratios[FLOOR] = list(filter(None, map(over_floor, cases)))
-    return {
-        name: Standing(statistics.geometric_mean(each), min(each), max(each), len(each))
-        if each
-        else None
-        for name, each in ratios.items()
-    }
+    return speedups | {FLOOR: _standing(map(over_floor, cases))}
 
 
 def headline(snapshot: Snapshot) -> str:
     def cell(found: Standing | None) -> str:
-        times = "\N{MULTIPLICATION SIGN}"
-        return (
-            f"{found.mean:.2f}{times} ({found.least:.2f} to {found.most:.2f}, {found.cases} cases)"
-            if found
-            else "no peer"
-        )
+        form = "{:.2f}\N{MULTIPLICATION SIGN} ({:.2f} to {:.2f}, {} cases)"
+        return form.format(*found) if found else "no peer"
 
     lines = ["| family | speed-up in GPU time | speed-up in wall time |", "|---|---|---|"]
     for family in in_order({case["family"] for case in snapshot["cases"]}):

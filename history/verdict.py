@@ -14,7 +14,7 @@ from history.series import Name, Series, Value
 
 FACTOR = 1.1
 CRASHES, NAN, WRONG, STOPPED = "crashes", "gives NaN", "out of tolerance", "stopped running"
-SHARE = "track_tolerance_used"
+RIGHT, SHARE = "track_within_tolerance", "track_tolerance_used"
 _MOST_ROWS = 20
 
 
@@ -34,7 +34,7 @@ class Finding(NamedTuple):
 def wrong_results(before: Series, after: Series) -> list[Finding]:
     found = []
     for name, value in after.items():
-        if name.track != "track_within_tolerance" or value.median is not None:
+        if name.track != RIGHT or value.median is not None:
             continue
         was_wrong = name in before and before[name].median is None
         share = name.of_track(SHARE)

@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 
 from history import checkout, series, standings
-from history.site import machines
+from history.site import machines, regressions
 from history.site.machines import Point
 from history.site.offline import GRAPHS
 
@@ -52,7 +52,7 @@ def write(conf: Any, benchmarks: Any, hashes: dict[int, str]) -> None:
     shown = [
         (
             each,
-            each.regressions(html, benchmarks, hashes),
+            regressions.still_open(each, html, benchmarks, hashes),
             partial(each.link, benchmarks=benchmarks),
         )
         for each in machines.load(conf, benchmarks)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import json
 import statistics
 from collections import defaultdict
@@ -15,9 +14,8 @@ from asv.graph import Graph
 from asv.results import iter_results
 
 from history import checkout, series, store, verdict
-from history.series import Name, Series, Value
+from history.series import Name, Series
 from history.site.offline import GRAPHS
-from history.verdict import Finding
 
 # The first that a family has, with the power that turns its values into times.
 _TIME_TRACKS = {"track_gpu_time": 1, "track_median_latency": 1, "track_damped_wall_ratio": 4}
@@ -32,13 +30,6 @@ class Commit(NamedTuple):
 class Point(NamedTuple):
     commit: Commit
     value: float
-
-
-class Regression(NamedTuple):
-    finding: Finding
-    commit: Commit
-    """The first measured one that has it."""
-    others: int = 0
 
 
 @dataclass
@@ -97,52 +88,6 @@ class Machine:
         axes = [] if whole else benchmarks[name.benchmark]["param_names"]
         chosen = {f"p-{axis}": repr(value) for axis, value in zip(axes, name.key, strict=False)}
         return f"{GRAPHS}#{name.benchmark}?{urlencode(self.params | chosen, quote_via=quote)}"
-
-    def _since(self, finding: Finding) -> Commit:
-        since = self.newest
-        for commit, values in reversed(self.measured.items()):
-            value = values.get(finding.name)
-            if (value and value.median) != (finding.after and finding.after.median):
-                break
-            since = commit
-        return since
-
-    def _unseen_by_asv(self) -> list[Regression]:
-        """asv's steps know only values, so a wrong result or a series that ended has none."""
-        earlier: Series = {}
-        for values in self.measured.values():
-            wrong = {each.name.of_track("") for each in verdict.wrong_results({}, values)}
-            earlier |= {n: v for n, v in values.items() if n.of_track("") not in wrong}
-        # A run of one family does not end the others.
-        classes = {name[:2] for name in self.latest}
-        ended = [
-            Finding((2, 0), "no longer measured", name, value, None)
-            for name, value in earlier.items()
-            if name[:2] in classes
-            and name.track == "track_within_tolerance"
-            and name not in self.latest
-        ]
-        found = verdict.wrong_results(earlier, self.latest) + ended
-        return [Regression(finding, self._since(finding)) for finding in found]
-
-    def regressions(self, html: Path, benchmarks: Any, hashes: dict[int, str]) -> list[Regression]:
-        """Those still open, worst first: one for each op and fault."""
-        found, commits = self._unseen_by_asv(), {commit.hash: commit for commit in self.measured}
-        listed = json.loads((html / "regressions.json").read_text())["regressions"]
-        for _, path, _, index, last, best, jumps in listed:
-            if str(Path(path).parent) == self.graph_folder:
-                benchmark = Path(path).stem
-                keys = list(itertools.product(*benchmarks[benchmark]["params"]))
-                name, ratio = Name.of(benchmark, keys[index]), last / best if best else float("inf")
-                fault, remark = series.track_title(name.track), f" {ratio:.2f}x worse"
-                finding = Finding((1, ratio), fault, name, Value(best), Value(last), remark)
-                largest = max(jumps, key=lambda jump: jump[3] - jump[2])
-                found.append(Regression(finding, commits[hashes[largest[1]]]))
-        since = {(each.finding.name, each.finding.fault): each.commit for each in found}
-        groups = verdict.grouped(verdict.ranked([each.finding for each in found]))
-        return [
-            Regression(worst, since[worst.name, worst.fault], len(rest)) for worst, *rest in groups
-        ]
 
 
 def _commits(branch: str) -> dict[str, Commit]:
