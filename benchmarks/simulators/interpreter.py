@@ -113,6 +113,15 @@ def _call_interpreted(function: JITFunction, *arguments: Any, **keywords: Any) -
     return interpreter.InterpretedFunction(function.fn).rewrite()(*arguments, **keywords)
 
 
+def _with_scalar_index(original: _Function) -> _Function:
+    # Triton 3.6 calls `int` on an array of one element, which NumPy 2.4 refuses.
+    def patch(tensor: type, scope: Any) -> None:
+        original(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    return patch
+
+
 def _argument(value: Any, slots: dict[int, Any]) -> Any:
     if isinstance(value, Wide):
         return tl.tensor(_Handle(np.array([value], dtype=np.int64), tl.int64), tl.int64)
@@ -140,6 +149,7 @@ def _interpret(launch: Launch, slots: dict[int, Any], written: Sequence[int]) ->
     cast = _cast_with_bf16(_builder.cast_impl)
     shims = [
         (JITFunction, "__call__", _call_interpreted),
+        (interpreter, "_patch_lang_tensor", _with_scalar_index(interpreter._patch_lang_tensor)),
         (tl, "multiple_of", tl.multiple_of),
         (tl, "inline_asm_elementwise", _inline_assembly(readable)),
         *((libdevice, name, _library_function(getattr(torch, name))) for name in _LIBRARY),

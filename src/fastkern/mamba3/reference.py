@@ -95,7 +95,7 @@ def mix_packed(
 ) -> tuple[Tensor, State]:
     """`mix` for each of the packed sequences, if there are any, and whatever autocast says."""
     kind = projected.device.type
-    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+    if kind != "meta" and torch.is_autocast_enabled(kind):
         with torch.autocast(kind, enabled=False):
             return mix_packed(layer, projected, state, lengths, scan)
     if lengths is None:
