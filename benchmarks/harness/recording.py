@@ -13,7 +13,7 @@ import torch
 from benchmarks.harness import measuring, workers
 from benchmarks.harness.case import Case
 from benchmarks.harness.measuring import Record, Venue
-from benchmarks.harness.progress import with_progress
+from benchmarks.harness.progress import open_terminal, with_progress
 from benchmarks.harness.workers import Crash, Worker
 
 # A case's samples are spread over the run, so a busy moment of the host spoils a minority.
@@ -32,14 +32,6 @@ class Job(NamedTuple):
 
     def call(self, step: object) -> workers.Call:
         return partial(step, self.case, torch.device(self.venue.device))
-
-
-def _terminal() -> TextIO:
-    """asv captures the standard streams, so progress goes to the terminal if there is one."""
-    try:
-        return open("/dev/tty", "w")
-    except OSError:
-        return open(os.devnull, "w")
 
 
 def _worker_count(jobs: Sequence[Job]) -> int:
@@ -79,7 +71,7 @@ def record_all(jobs: Sequence[Job]) -> list[Record | None]:
     with ExitStack() as stack:
         for worker in pool:
             stack.callback(worker.stop)
-        terminal = stack.enter_context(_terminal())
+        terminal = stack.enter_context(open_terminal())
         records = _examined(jobs, owners, terminal)
         visits = [index for index, job in enumerate(jobs) if job.is_timed] * VISITS
         for index in with_progress(visits, len(visits), "timed", terminal):

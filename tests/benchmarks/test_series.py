@@ -21,7 +21,7 @@ MEASURING += [
     f"harness/{name}.py"
     for name in ("case", "errors", "measuring", "memory", "recording", "suite", "timers")
 ]
-REVIEWED = ("1", "a3881519b7ec")
+REVIEWED = ("1", "13c730691bbe")
 
 
 def test_released_series_keep_their_names():

@@ -35,7 +35,9 @@ def matrix_rank(A: Tensor, rtol: float, real_rows: Tensor | None) -> Tensor:
 def sparse_vision_attn(patch_tokens: Tensor, text_embeds: Tensor, kept_indices: Tensor) -> Tensor:
     batch, patches, width = patch_tokens.shape
     is_outside = (kept_indices < 0) | (kept_indices >= patches)
-    if kept_indices.is_cpu and not torch.compiler.is_compiling() and is_outside.any():
+    # Tracing a backward pass does not count as compiling in torch 2.11, but passes subclasses.
+    has_values = not torch.compiler.is_compiling() and type(kept_indices) is Tensor
+    if kept_indices.is_cpu and has_values and is_outside.any():
         found = int(kept_indices[is_outside][0])
         raise IndexError(f"kept_indices must lie in [0, {patches}), got {found}")
     rows = patch_tokens if patches else F.pad(patch_tokens, (0, 0, 0, 1))

@@ -1,0 +1,47 @@
+"""The results that come with the repository."""
+
+import shutil
+
+import pytest
+
+from history import checkout, store
+from tests.history.browser import browsing
+from tests.history.project import ROOT, Project
+
+FILES = sorted(store.SHIPPED.glob(store.RESULTS))
+
+
+def test_every_benchmark_that_was_stored_is_still_in_the_suite():
+    released = store.load(ROOT / "tests" / "benchmarks" / "series.json")
+    names = {f"{prefix}.{track}" for prefix, each in released.items() for track in each["tracks"]}
+    assert FILES
+    for path in FILES:
+        assert set() < store.load_results(path)["results"].keys() <= names
+
+
+def test_a_fresh_clone_shows_them_and_a_users_run_leaves_them_alone(tmp_path):
+    if (
+        not (ROOT / ".git").exists()
+        or checkout.git("rev-parse", "--is-shallow-repository") == "true"
+    ):
+        pytest.skip("needs the repository's whole history")
+    project = Project(tmp_path, cloned_from=ROOT)
+    for name in ("benchmarks", "history"):
+        shutil.copytree(ROOT / name, project.root / name, dirs_exist_ok=True)
+    project.commit()
+    project.make("site")
+    html = project.root / ".asv" / "html"
+    with browsing(html) as browser:
+        browser.open("")
+        assert browser.all("h2")[0].text == "NVIDIA H100 80GB HBM3"
+        assert len(browser.all("[data-family]")) == 5
+        points = browser.all("[data-family=activation] .trend:first-of-type circle")
+        assert len(points) == len(FILES)
+        browser.all("[data-family=codec] .trend")[0].click()
+        browser.wait_for("#main-graph canvas")
+        assert browser.errors() == []
+
+    project.name_machine(FILES[0].parent.name)
+    project.make("bench", "ASV_ARGS=--bench Portable.*error.*fwht")
+    assert project.git("status", "--porcelain") == ""
+    assert (html / "index.html").read_text().count("<section>") == 2
