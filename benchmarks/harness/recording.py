@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import NamedTuple, TextIO
@@ -30,7 +30,7 @@ class Job(NamedTuple):
     venue: Venue
     is_timed: bool
 
-    def call(self, step: object) -> workers.Call:
+    def call(self, step: Callable[[Case, torch.device], object]) -> workers.Call:
         return partial(step, self.case, torch.device(self.venue.device))
 
 

@@ -21,7 +21,7 @@ MEASURING += [
     f"harness/{name}.py"
     for name in ("case", "errors", "measuring", "memory", "recording", "suite", "timers")
 ]
-REVIEWED = ("1", "13c730691bbe")
+REVIEWED = ("1", "9b6b76a9608c")
 
 
 def test_released_series_keep_their_names():

@@ -20,11 +20,8 @@ def test_every_benchmark_that_was_stored_is_still_in_the_suite():
 
 
 def test_a_fresh_clone_shows_them_and_a_users_run_leaves_them_alone(tmp_path):
-    if (
-        not (ROOT / ".git").exists()
-        or checkout.git("rev-parse", "--is-shallow-repository") == "true"
-    ):
-        pytest.skip("needs the repository's whole history")
+    if not any(checkout.find_commit(path.name[:8]) for path in FILES):
+        pytest.skip("needs the repository's history")
     project = Project(tmp_path, cloned_from=ROOT)
     for name in ("benchmarks", "history"):
         shutil.copytree(ROOT / name, project.root / name, dirs_exist_ok=True)
