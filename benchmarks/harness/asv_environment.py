@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from asv import util
+from asv import commands, util
 from asv.plugins.virtualenv import Virtualenv
 
 from benchmarks.harness import selection
@@ -19,7 +19,10 @@ _CHECKOUT = Path(__file__).resolve().parents[2]
 
 def setup() -> None:
     """asv calls this when it loads the plugin."""
-    selection.export(sys.argv[1:])
+    parser, _ = commands.make_argparser()
+    # `asv find` takes one pattern, `run` and `continuous` take many, and the others none.
+    patterns = getattr(parser.parse_args(), "bench", None) or []
+    selection.export([patterns] if isinstance(patterns, str) else patterns)
 
 
 def _host_packages() -> list[Path]:

@@ -1,8 +1,7 @@
-"""Carries asv's `--bench` into the suite. asv itself would let `setup_cache` measure every case."""
+"""Carries asv's patterns into the suite. asv itself would let `setup_cache` measure every case."""
 
 from __future__ import annotations
 
-import argparse
 import json
 import os
 import re
@@ -11,13 +10,14 @@ from collections.abc import Sequence
 _VARIABLE = "FASTKERN_SELECTED_SERIES"
 
 
-def export(asv_arguments: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser(add_help=False)
-    parser.add_argument("--bench", "-b", action="append", nargs="?", const="", default=[])
-    os.environ[_VARIABLE] = json.dumps(parser.parse_known_args(asv_arguments)[0].bench)
+def export(patterns: Sequence[str]) -> None:
+    os.environ[_VARIABLE] = json.dumps(patterns)
 
 
-def includes(benchmark: str, key: Sequence[str]) -> bool:
+def exported() -> list[str]:
+    return json.loads(os.environ.get(_VARIABLE, "[]"))
+
+
+def includes(patterns: Sequence[str], benchmark: str, key: Sequence[str]) -> bool:
     series = f"{benchmark}({', '.join(map(repr, key))})"
-    patterns = json.loads(os.environ.get(_VARIABLE, "[]"))
     return not patterns or any(re.search(pattern, series) for pattern in patterns)

@@ -14,7 +14,7 @@ import os
 import pkgutil
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, nullcontext
 from typing import Any, ClassVar, TypeVar
 
@@ -73,18 +73,23 @@ def cases_at(venue: Venue) -> list[Case]:
     return [case for cls in tracked_classes() if cls.venue is venue for case in cls.cases()]
 
 
+def selected(patterns: Sequence[str]) -> Iterator[tuple[type[Tracks], Case, list[str]]]:
+    """Each case that suits this machine, with its tracks that match, if any does."""
+    for cls in tracked_classes():
+        tracks = [name for name in dir(cls) if name.startswith("track_")]
+        for case in cls.cases() if machine.default_device().type in cls.venue.machines else ():
+            names = {track: f"{cls.prefix()}.{track}" for track in tracks}
+            if chosen := [t for t in tracks if selection.includes(patterns, names[t], case.key)]:
+                yield cls, case, chosen
+
+
 def measure() -> Cache:
-    """Records the selected cases that suit this machine."""
     # Asked this way, torch does not start CUDA, and the process can still fork its workers.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     device, jobs = machine.default_device(), {}
-    for cls in tracked_classes():
-        tracks = [name for name in dir(cls) if name.startswith("track_")]
-        for case in cls.cases() if device.type in cls.venue.machines else ():
-            chosen = [t for t in tracks if selection.includes(f"{cls.prefix()}.{t}", case.key)]
-            if chosen:
-                is_timed = any(getattr(cls, track).is_timed for track in chosen)
-                jobs[cls.prefix(), *case.key] = recording.Job(case, cls.venue, is_timed)
+    for cls, case, tracks in selected(selection.exported()):
+        is_timed = any(getattr(cls, track).is_timed for track in tracks)
+        jobs[cls.prefix(), *case.key] = recording.Job(case, cls.venue, is_timed)
     needs_device = any(job.venue.device != "cpu" for job in jobs.values())
     with turns.alone_on(device) if needs_device else nullcontext():
         records = recording.record_all(list(jobs.values()))

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from benchmarks import activation
-from benchmarks.harness import measuring, recording, selection, suite
+from benchmarks.harness import measuring, recording, suite
 from fastkern import activation as ops
 
 
@@ -51,13 +51,16 @@ def test_the_loop_leaves_a_crash_to_the_tracks(monkeypatch):
             {"fwht 4x2048 fp32": False, "decode 32768 3bit": True},
         ),
         (["run", "-b", r"\.Gpu"], {}),
+        (["run", "--ben", "codec.CpuEncoder.*2bit"], {"encode 128x2048 2bit": False}),
+        (["find", "-e", "a..b", "Port.*wall.*32768 3bit"], {"decode 32768 3bit": True}),
     ],
 )
 def test_only_selected_cases_are_measured(monkeypatch, arguments, expected):
-    asked = []
+    plugin, asked = pytest.importorskip("benchmarks.harness.asv_environment"), []
     monkeypatch.setattr("os.environ", {})
+    monkeypatch.setattr("sys.argv", ["asv", *arguments])
     monkeypatch.setattr(suite.machine, "default_device", lambda: torch.device("cpu"))
     monkeypatch.setattr(recording, "record_all", lambda jobs: asked.extend(jobs) or jobs)
-    selection.export(arguments)
+    plugin.setup()
     suite.measure()
     assert {job.case.key[0]: job.is_timed for job in asked} == expected
