@@ -12,13 +12,15 @@ from pathlib import Path
 from asv.results import Results
 
 from benchmarks.compare import FAMILIES
-from benchmarks.harness import register
+from benchmarks.harness import machine, measuring, register, suite
 from history import checkout, series, verdict
 from history.checkout import Refusal
-from history.series import Series
+from history.series import Name, Series
 from history.verdict import Finding
 
 _REPEATS = 2
+# Every case has one of these. Other tracks may not apply to it, as `out=` to an op in place.
+_SIGNS_OF_LIFE = (verdict.RIGHT, verdict.SPILLS)
 
 
 def measure(base: str, head: str, patterns: Sequence[str]) -> list[Series]:
@@ -33,6 +35,17 @@ def measure(base: str, head: str, patterns: Sequence[str]) -> list[Series]:
             "nothing was measured: asv failed, or no selected series runs on this machine"
         )
     return sides
+
+
+def expected(patterns: Sequence[str]) -> tuple[list[Name], list[Name]]:
+    """A series of each case that HEAD must run here, and of each excused for want of Triton."""
+    has_triton = machine.package_version("triton") != "none"
+    required, excused = [], []
+    for cls, case, tracks in suite.selected(patterns):
+        is_required = has_triton or cls.venue not in (measuring.SM_90, measuring.SIMULATORS)
+        names = (Name(*cls.prefix().split("."), t, case.key) for t in tracks if t in _SIGNS_OF_LIFE)
+        (required if is_required else excused).extend(names)
+    return required, excused
 
 
 def confirmed(found: list[Finding], base: str, head: str) -> list[Finding]:
@@ -64,15 +77,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     head = checkout.commit("HEAD")
     checkout.require_committed_source()
 
-    machine = register.register()
+    host = register.register()
     family = f"(?={options.family}\\.)" if options.family else ""
-    before, after = measure(base, head, [f"^{family}.*(?:{options.bench})"])
-    suspected = verdict.findings(before, after)
+    patterns = [f"^{family}.*(?:{options.bench})"]
+    before, after = measure(base, head, patterns)
+    required, excused = expected(patterns)
+    suspected = verdict.findings(before, after, required)
     found = confirmed(suspected, base, head)
-    scope = f"{len(after)} series on {machine}: {head[:8]} against {base[:8]}"
+    scope = f"{len(after)} series on {host}: {head[:8]} against {base[:8]}"
     print(verdict.markdown(found, scope))
     if dismissed := len(suspected) - len(found):
         print(f"\nTimings that rose once but not when measured again: {dismissed}.")
+    if unmeasured := sum(name not in after for name in excused):
+        print(f"\nCases left out, because spills and simulated errors need Triton: {unmeasured}.")
     if options.output:
         rows = [
             {"op": f.name.op, "fault": f.fault, "remark": f.remark, "series": str(f.name)}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from collections.abc import Collection
 from typing import NamedTuple
 
 from asv.commands.compare import _is_result_better
@@ -14,7 +15,8 @@ from history.series import Name, Series, Value
 
 FACTOR = 1.1
 CRASHES, NAN, WRONG, STOPPED = "crashes", "gives NaN", "out of tolerance", "stopped running"
-RIGHT, SHARE = "track_within_tolerance", "track_tolerance_used"
+NEVER_RAN = "runs on neither commit"
+RIGHT, SHARE, SPILLS = "track_within_tolerance", "track_tolerance_used", "track_spills"
 _MOST_ROWS = 20
 
 
@@ -50,10 +52,10 @@ def wrong_results(before: Series, after: Series) -> list[Finding]:
 def _change(name: Name, old: Value | None, new: Value | None) -> Finding | None:
     track = series.track_title(name.track)
     if new is None:
-        return Finding((2, 0), STOPPED, name, old, new)
-    if new.median is None or (name.track == "track_spills" and new.median >= WORST):
+        return Finding((2, 0), STOPPED if old else NEVER_RAN, name, old, new)
+    if new.median is None or (name.track == SPILLS and new.median >= WORST):
         return Finding((2, 1), f"{track} failed", name, old, new)
-    if old is None and name.track == "track_spills":
+    if old is None and name.track == SPILLS:
         old = Value(1)  # A new kernel has no history, but should not spill either.
     if old is None or old.median is None:
         return None
@@ -76,8 +78,10 @@ def ranked(found: list[Finding]) -> list[Finding]:
     return sorted(kept, key=lambda finding: finding.severity, reverse=True)
 
 
-def findings(before: Series, after: Series) -> list[Finding]:
-    changes = (_change(name, before.get(name), after.get(name)) for name in sorted(before | after))
+def findings(before: Series, after: Series, expected: Collection[Name] = ()) -> list[Finding]:
+    """Both commits run today's suite, so only `expected` shows what the suite itself skips."""
+    names = sorted({*before, *after, *expected})
+    changes = (_change(name, before.get(name), after.get(name)) for name in names)
     return ranked([*wrong_results(before, after), *filter(None, changes)])
 
 

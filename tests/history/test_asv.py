@@ -121,6 +121,22 @@ def test_check_sees_what_asv_cannot_in_a_clone_without_main(project):
     assert (harmless.returncode, harmless.stdout[:17]) == (0, "**No regression**")
 
 
+def test_check_sees_a_benchmark_that_an_edit_of_the_suite_switched_off(project):
+    project.git("switch", "--detach", "main")
+    path = project.root / "benchmarks" / "activation.py"
+    misspelt = (
+        "find_op = lambda family, op, real=find_op: real(family, op.replace('quick', 'qick'))"
+    )
+    path.write_text(f"{path.read_text()}\n{misspelt}\n")
+    project.commit()
+    series = "CHECK_ARGS=--bench Portable.*within.*bf16.*1x4096"
+    done = project.run("make", "-s", "check", "FAMILY=activation", series)
+    project.git("switch", "--detach", "main")
+    assert done.returncode != 0
+    assert done.stdout.startswith("**1 regression**"), done.stderr
+    assert "activation.gelu_quick | runs on neither commit" in done.stdout
+
+
 def test_a_check_that_measures_nothing_is_no_pass(project):
     done = project.run("make", "-s", "check", "CHECK_ARGS=--bench GpuRank.track_error")
     assert (done.returncode, done.stdout, "nothing was measured" in done.stderr) == (2, "", True)

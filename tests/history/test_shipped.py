@@ -1,10 +1,13 @@
 """The results that come with the repository."""
 
+import json
 import shutil
 
 import pytest
+import torch
+from asv.results import Results
 
-from history import checkout, store
+from history import check, checkout, series, store, verdict
 from tests.history.browser import browsing
 from tests.history.project import ROOT, Project
 
@@ -17,6 +20,18 @@ def test_every_benchmark_that_was_stored_is_still_in_the_suite():
     assert FILES
     for path in FILES:
         assert set() < store.load_results(path)["results"].keys() <= names
+
+
+def test_the_verdict_expects_of_a_gpu_only_what_one_has_given(tmp_path, monkeypatch):
+    path = tmp_path / "results.json"
+    path.write_text(json.dumps(max(map(store.load, FILES), key=lambda each: each["date"])))
+    given = series.read(Results.load(str(path)))
+    cases = {name.of_track("") for name in given}
+    monkeypatch.setattr(check.machine, "default_device", lambda: torch.device("cuda"))
+    # Cases that are newer than these results have nothing to show.
+    required = [name for name in check.expected([])[0] if name.of_track("") in cases]
+    assert len(required) > 100
+    assert verdict.findings(given, given, required) == []
 
 
 def test_a_fresh_clone_shows_them_and_a_users_run_leaves_them_alone(tmp_path):

@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from history import check, series, verdict
 from history.series import Name, Value
@@ -69,6 +70,21 @@ def test_one_op_cannot_crowd_out_another():
         "| family.loud | GPU time 49.00x worse | 48 | `family.Gpu.track_gpu_time('loud 49')` | 1 µs | 49 µs |",  # noqa: E501
         "| family.quiet | GPU time 1.20x worse | 1 | `family.Gpu.track_gpu_time('quiet 1')` | 1 µs | 1.2 µs |",  # noqa: E501
     ]
+
+
+def test_a_series_that_the_suite_skips_on_both_commits_fails():
+    ran, gone, never = map(name, ("ran", "gone", "never"))
+    found = verdict.findings({ran: Value(1), gone: Value(1)}, {ran: Value(1)}, [ran, gone, never])
+    faults = [(each.name, each.fault) for each in found]
+    assert faults == [(gone, "stopped running"), (never, "runs on neither commit")]
+
+
+@pytest.mark.parametrize(("triton", "excused"), [("3.6", set()), ("none", {"Sm90", "Simulated"})])
+def test_only_the_lack_of_triton_excuses_a_series(monkeypatch, triton, excused):
+    monkeypatch.setattr(check.machine, "default_device", lambda: torch.device("cpu"))
+    monkeypatch.setattr(check.machine, "package_version", lambda _: triton)
+    classes = [{each.cls for each in names} for names in check.expected(["^activation"])]
+    assert classes == [{"PortableCpu", "Sm90", "Simulated"} - excused, excused]
 
 
 def test_a_timing_counts_only_if_it_rises_every_time(monkeypatch):
