@@ -33,10 +33,24 @@ class Browser:
     def all(self, selector):
         return self.driver.find_elements("css selector", selector)
 
-    def wait_for(self, selector):
+    def _until(self, script, *arguments):
+        """asv redraws its pages at times, so one script both finds and reads the elements."""
         from selenium.webdriver.support.wait import WebDriverWait
 
-        return WebDriverWait(self.driver, 30).until(lambda _: self.all(selector))
+        found = "const found = [...document.querySelectorAll(arguments[0])]"
+        found += ".filter(each => each.checkVisibility());"
+        wait = WebDriverWait(self.driver, 30)
+        return wait.until(lambda driver: driver.execute_script(found + script, *arguments))
+
+    def wait_for(self, selector):
+        """The text of each visible match."""
+        return self._until("return found.map(each => each.innerText)", selector)
+
+    def tooltip(self, selector, text=""):
+        """That of the first match which holds the text."""
+        script = "const owner = found.find(each => each.innerText.includes(arguments[1]));"
+        script += "return owner && $(owner).tooltip('show').data('bs.tooltip').tip().text()"
+        return self._until(script, selector, text)
 
     def errors(self):
         return [

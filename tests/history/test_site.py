@@ -19,7 +19,10 @@ def browser(tmp_path_factory):
         file.write("del silu_and_mul_quant\n")
     commits += [project.commit(SUBJECT), project.commit()]
     project.git("tag", "<img/src=x>")
-    series = "HISTORY_ARGS=--bench activation.Portable.*bf16.*1x4096"
+    # Only the slowed op is timed, so a busy host can add no regression.
+    series = (
+        "HISTORY_ARGS=--bench 'activation.Portable.*(error|toler|silu_and_mul.,).*bf16.*1x4096'"
+    )
     project.make("history", "site", series, f"COMMITS={' '.join(commits)}")
     with browsing(project.root / ".asv" / "html") as browser:
         browser.culprit = commits[2][:8]
@@ -31,11 +34,6 @@ def nothing_fails_to_load_and_no_name_becomes_markup(browser):
     yield
     assert browser.errors() == []
     assert browser.all("img[src=x]") == []
-
-
-def hover(browser, element):
-    browser.driver.execute_script("$(arguments[0]).tooltip('show')", element)
-    return browser.wait_for(".tooltip")[-1].text
 
 
 def test_the_landing_page_names_each_fault_and_its_commit(browser):
@@ -62,30 +60,27 @@ def test_a_regression_links_to_its_graph(browser):
     plot = "return $('#main-graph').data('plot')"
     assert browser.driver.execute_script(f"{plot}.getOptions().yaxis.axisLabel") == "ratio^0.25"
     assert browser.driver.execute_script(f"{plot}.getData()[0].data.length") == 4
-    chosen = {button.text for button in browser.all("#graphdisplay-navigation-params .active")}
+    chosen = set(browser.wait_for("#graphdisplay-navigation-params .active"))
     assert {"silu_and_mul", "bf16", "1x4096"} <= chosen
     assert "gelu_quick" not in chosen
-    machine = next(b for b in browser.all("#graphdisplay-state-params a") if b.text == MACHINE)
-    assert f"cpu: processor of {MACHINE}" in hover(browser, machine)
+    facts = browser.tooltip("#graphdisplay-state-params a", MACHINE)
+    assert f"cpu: processor of {MACHINE}" in facts
 
 
 def test_time_and_error_are_both_on_asvs_regressions_page(browser):
     browser.open("index.html#/regressions")
-    rows = [row.text for row in browser.wait_for("#regressions-body tbody tr")]
+    rows = browser.wait_for("#regressions-body tbody tr")
     for series in ("track_error('gelu_and_mul'", "track_damped_wall_ratio('silu_and_mul'"):
         assert any(series in row and browser.culprit in row for row in rows)
 
 
 def test_names_units_and_source(browser):
     browser.open("graphs.html")
-    names = [each.text for each in browser.wait_for(".benchmark-text")]
-    assert "activation, portable CPU: error" in names
-    assert "def track_damped_wall_ratio(self, *_: Any) ->" in hover(
-        browser, browser.all(".benchmark-plot")[0]
-    )
+    assert "activation, portable CPU: error" in browser.wait_for(".benchmark-text")
+    assert "def track_damped_wall_ratio(self, *_: Any) ->" in browser.tooltip(".benchmark-plot")
     browser.open("graphs.html#/summarylist")
     browser.wait_for("#summarylist-body tbody tr")
-    assert MARKUP in hover(browser, browser.all("#summarylist-navigation a")[0])
+    assert MARKUP in browser.tooltip("#summarylist-navigation a")
     browser.open("source-activation.html")
     text = browser.all("main")[0].text
     assert all(each in text for each in ("1 + ULP", "class PortableCpu("))
