@@ -23,6 +23,10 @@ _TEMPLATES = jinja2.Environment(
 )
 
 
+def _rounded(ratio: float) -> str:
+    return f"{ratio:.{2 if ratio < 10 else 1 if ratio < 100 else 0}f}"
+
+
 def _placed(points: list[Point], least_span: float) -> list[tuple[float, float, Point]]:
     """Each point's x and y, from 0 to 100. The span keeps noise from looking like a change."""
     values = [point.value for point in points]
@@ -65,5 +69,6 @@ def write(conf: Any, benchmarks: Any, hashes: dict[int, str]) -> None:
         series=series,
         standings=standings,
         placed=_placed,
+        rounded=_rounded,
     )
     (html / "index.html").write_text(page)

@@ -17,8 +17,9 @@ from history import checkout, series, store, verdict
 from history.series import Name, Series
 from history.site.offline import GRAPHS
 
+_DAMPED = "track_damped_wall_ratio"
 # The first that a family has, with the power that turns its values into times.
-_TIME_TRACKS = {"track_gpu_time": 1, "track_median_latency": 1, "track_damped_wall_ratio": 4}
+_TIME_TRACKS = {"track_gpu_time": 1, "track_median_latency": 1, _DAMPED: 4}
 
 
 class Commit(NamedTuple):
@@ -48,11 +49,20 @@ class Machine:
     def latest(self) -> Series:
         return self.measured[self.newest]
 
+    @property
+    def times_portable_path(self) -> bool:
+        return any(name.track == _DAMPED for name in self.latest)
+
     def having(self, family: str, track: str) -> list[Name]:
         return [name for name in self.latest if (name.family, name.track) == (family, track)]
 
     def time_track(self, family: str) -> str | None:
         return next((track for track in _TIME_TRACKS if self.having(family, track)), None)
+
+    def timing_of(self, case: Name) -> Name | None:
+        """The series that times this case in its own class. A simulated case has none."""
+        names = (case.of_track(track) for track in (*_TIME_TRACKS, "track_wall_time"))
+        return next((name for name in names if name in self.latest), None)
 
     def time_trend(self, family: str) -> list[Point]:
         """Time over the first commit's. Each step compares the cases that both its commits have."""
