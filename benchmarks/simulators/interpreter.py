@@ -179,7 +179,8 @@ def run(op: Op, out: torch.Tensor | None, *inputs: Any, gpu: Gpu | None = None) 
         launches = machine_code.planned(op, SMALL_GPU, *inputs)
         gpu = machine_code.H100 if all(each.is_cuda_cpp for each in launches) else SMALL_GPU
     plan = op.plan(gpu, Operand.of(0, out), *as_operands(inputs))
-    written = [slot for slot, name in enumerate(op.parameters, 1) if name in op.written]
+    names = getattr(op, "written", ())  # Older commits lack it.
+    written = [slot for slot, name in enumerate(op.parameters, 1) if name in names]
     slots = dict(enumerate((out, *inputs)))
     if plan.scratch_bytes:
         slots[SCRATCH_SLOT] = torch.full((plan.scratch_bytes,), 0xFF, dtype=torch.uint8)

@@ -105,6 +105,9 @@ template <bool, class T>
 T load_once(const T* address) { return load(address); }
 template <bool, class T>
 void store_once(T* address, T value) { store(address, value); }
+// Only older commits call this.
+template <class T>
+void store_streaming(T* address, T value) { store(address, value); }
 inline void prefetch(const void* address) { emulator::check(address, 1, 1); }
 
 inline void wait_for_predecessor() { emulator::self().has_waited = true; }
