@@ -49,7 +49,9 @@ def _rights(tensor: torch.Tensor, right: int) -> np.ndarray:
 
 
 def _word(value: Any, slots: dict[int, Any]) -> bytes:
-    slot, word = program.encode_parameter(value)
+    # In older commits it is private.
+    encode = getattr(program, "encode_parameter", None) or program._encode_parameter
+    slot, word = encode(value)
     return struct.pack("q", word if slot == program.NO_SLOT else word + slots[slot].data_ptr())
 
 

@@ -23,9 +23,11 @@ print(json.dumps([fastkern.__file__, failures]))
 @pytest.mark.skipif(not machine_code.can_compile(), reason="needs Triton and NVRTC")
 @pytest.mark.parametrize(
     ("commit", "families"),
+    # For each family, the oldest that they can run.
     [
-        ("c992cb8", {"activation", "layout"}),  # The oldest that they can run.
-        ("525f409", {"codec", "pruning"}),
+        ("c992cb8", {"activation", "layout"}),
+        ("90ce2ba", {"codec"}),
+        ("418baee", {"pruning"}),
         ("0f4f5f0", {"mamba3"}),
     ],
 )
