@@ -8,7 +8,7 @@ from typing import Any
 from asv.publishing import OutputPublisher
 
 from history import series
-from history.site import offline
+from history.site import offline, steps
 
 
 class ReadableNames(OutputPublisher):
@@ -21,6 +21,17 @@ class ReadableNames(OutputPublisher):
             benchmark["pretty_name"] = series.title(name)
             family, owner, _ = name.split(".")
             benchmark["code"] = f"# Cases: {owner} in benchmarks/{family}.py\n{benchmark['code']}"
+
+
+class PlainRises(OutputPublisher):
+    name = "rises"
+    order = -1
+
+    @classmethod
+    def publish(cls, conf: Any, repo: Any, benchmarks: Any, graphs: Any, *_: Any) -> None:
+        for name in benchmarks:
+            for graph in graphs.get_graph_group(name):
+                steps.amend(graph)
 
 
 class Landing(OutputPublisher):
