@@ -75,11 +75,11 @@ def cases_at(venue: Venue) -> list[Case]:
 
 def selected(patterns: Sequence[str]) -> Iterator[tuple[type[Tracks], Case, list[str]]]:
     """Each case that suits this machine, with its tracks that match, if any does."""
+    kind = machine.default_device().type
     for cls in tracked_classes():
-        tracks = [name for name in dir(cls) if name.startswith("track_")]
-        for case in cls.cases() if machine.default_device().type in cls.venue.machines else ():
-            names = {track: f"{cls.prefix()}.{track}" for track in tracks}
-            if chosen := [t for t in tracks if selection.includes(patterns, names[t], case.key)]:
+        names = {t: f"{cls.prefix()}.{t}" for t in dir(cls) if t.startswith("track_")}
+        for case in cls.cases() if kind in cls.venue.machines else ():
+            if chosen := [t for t in names if selection.includes(patterns, names[t], case.key)]:
                 yield cls, case, chosen
 
 
