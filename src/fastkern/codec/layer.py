@@ -16,7 +16,7 @@ from fastkern.codec.encoder import PackedWeight, encode
 from fastkern.codec.format import BITS_PER_STAGE
 from fastkern.codec.ops import DEQUANTIZE, PACKED_LINEAR
 from fastkern.codec.shapes import MOST_TOKENS
-from fastkern.runtime import checks
+from fastkern.runtime import autocast, checks
 
 
 class QuantizedLinear(nn.Module):
@@ -90,9 +90,8 @@ class QuantizedLinear(nn.Module):
     def _cast(self, x: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Follows autocast as `nn.Linear` does. Without it, a wrong dtype is an error."""
         checks.check_is_tensor("x", x)
-        kind = x.device.type
-        if x.dtype in checks.FLOATS and kind != "meta" and torch.is_autocast_enabled(kind):
-            dtype = torch.get_autocast_dtype(kind)
+        if x.dtype in checks.FLOATS and autocast.is_enabled(x.device):
+            dtype = torch.get_autocast_dtype(x.device.type)
             return x.to(dtype), None if bias is None else bias.to(dtype)
         checks.check_dtype("x", x, [self._like.dtype])
         return x, bias

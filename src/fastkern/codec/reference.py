@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastkern.codec.format import D_SUB, GROUP, padded_width, rotation_blocks
+from fastkern.runtime import autocast
 from fastkern.runtime.precision import widened
 
 _WEIGHTS_AT_ONCE = 2**20
@@ -91,7 +92,7 @@ def packed_linear(
     bias: Tensor | None,
 ) -> Tensor:
     rotated, width = rotate(x, signs), padded_width(len(signs))
-    with torch.autocast(x.device.type, enabled=False):
+    with autocast.suspended(x.device):
         parts = [
             F.linear(rotated, _rotated_rows(codebooks, indices, scales, width, *rows))
             for rows in _row_ranges(len(row_scales), width)

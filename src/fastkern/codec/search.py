@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fastkern.codec.format import D_SUB, ENTRIES
+from fastkern.runtime import autocast
 
 DEFAULT_BEAM = 32
 # Candidates scored at once: 256 MB on a GPU, and what a CPU's cache holds.
@@ -47,5 +48,5 @@ def beam_search(vectors: Tensor, codebooks: Tensor, beam: int) -> Tensor:
     budget = _CANDIDATES.get(vectors.device.type, _ACCELERATOR_CANDIDATES)
     # A narrow beam has few candidates, but as many other temporaries.
     pieces = vectors.split(budget // (max(beam, 8) * ENTRIES))
-    with torch.autocast(vectors.device.type, enabled=False):
+    with autocast.suspended(vectors.device):
         return torch.cat([_search(piece, codebooks, targets, beam) for piece in pieces], 1)

@@ -17,7 +17,7 @@ from fastkern.mamba3 import ops, settings, shapes
 from fastkern.mamba3.cache import Mamba3Cache
 from fastkern.mamba3.layer import NORM_EPSILON, Layer, cache_dtypes
 from fastkern.mamba3.reference import State
-from fastkern.runtime import checks
+from fastkern.runtime import autocast, checks
 
 _OWN = Layer._fields[:7]
 _own_parameters = operator.itemgetter(*_OWN)
@@ -227,8 +227,7 @@ def _check_is_cache(cache: object) -> None:
 
 def _computed_in(tensor: Tensor) -> torch.dtype:
     """The dtype that a linear layer gives for it."""
-    if torch._C._is_any_autocast_enabled() and tensor.dtype in checks.FLOATS:
-        kind = tensor.device.type
-        if kind != "meta" and torch.is_autocast_enabled(kind):
-            return torch.get_autocast_dtype(kind)
+    may_be_cast = torch._C._is_any_autocast_enabled() and tensor.dtype in checks.FLOATS
+    if may_be_cast and autocast.is_enabled(tensor.device):
+        return torch.get_autocast_dtype(tensor.device.type)
     return tensor.dtype

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fastkern.mamba3.layer import NORM_EPSILON, Layer, cache_dtypes
 from fastkern.mamba3.scan import Scan
+from fastkern.runtime import autocast
 
 State = Sequence[Tensor]
 """A cache's four tensors."""
@@ -94,9 +95,8 @@ def mix_packed(
     layer: Layer, projected: Tensor, state: State | None, lengths: list[int] | None, scan: Scan
 ) -> tuple[Tensor, State]:
     """`mix` for each of the packed sequences, if there are any, and whatever autocast says."""
-    kind = projected.device.type
-    if kind != "meta" and torch.is_autocast_enabled(kind):
-        with torch.autocast(kind, enabled=False):
+    if autocast.is_enabled(projected.device):
+        with autocast.suspended(projected.device):
             return mix_packed(layer, projected, state, lengths, scan)
     if lengths is None:
         return mix(layer, projected, state, scan)

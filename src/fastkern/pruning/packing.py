@@ -68,9 +68,13 @@ def _pack(token_list: Sequence[Tensor], table: direct.Table) -> tuple[Tensor, Te
     return packed, offsets
 
 
+def _named(token_list: Sequence[Tensor]) -> dict[str, Tensor]:
+    return {f"token_list[{i}]": tokens for i, tokens in enumerate(token_list)}
+
+
 def _execute(token_list: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     expected = shapes.pack_varlen_batch(token_list)
-    checks.check_memory({f"token_list[{i}]": t for i, t in enumerate(token_list)}, None)
+    checks.check_memory(_named(token_list), None)
     if expected.device.type != "cuda":
         return reference.pack_varlen_batch(token_list)
     resolved = [tokens.resolve_conj().resolve_neg() for tokens in token_list]
@@ -112,6 +116,7 @@ def pack_varlen_batch(token_list: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         shapes.pack_varlen_batch(token_list)
         if not routing.needs_dispatcher(token_list):
             return _execute(token_list)
-        checks.check_no_tangent({f"token_list[{i}]": t for i, t in enumerate(token_list)})
+        checks.check_no_tangent(_named(token_list))
+        checks.check_not_lazy(_named(token_list))
     result: tuple[Tensor, Tensor] = _REGISTERED(list(token_list))
     return result

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastkern.runtime import autocast
 from fastkern.runtime.precision import widened
 
 NO_RANK = -1
@@ -45,7 +46,7 @@ def sparse_vision_attn(patch_tokens: Tensor, text_embeds: Tensor, kept_indices: 
     kept = rows[items, kept_indices.masked_fill(is_outside, 0)]
     # Elsewhere, fp32 products follow settings such as TF32.
     wide = torch.promote_types(kept.dtype, torch.float32) if kept.is_cpu else torch.float64
-    with torch.autocast(kept.device.type, enabled=False):
+    with autocast.suspended(kept.device):
         scores = kept.to(wide) @ text_embeds.to(wide).mT * width**-0.5
     result: Tensor = scores.masked_fill(is_outside[..., None], torch.nan).to(kept.dtype)
     return result

@@ -85,6 +85,7 @@ class Op:
         if not routing.needs_dispatcher(tensors.values()):
             return self.execute(out, *inputs)
         checks.check_no_tangent(tensors)
+        checks.check_not_lazy(tensors)
         result = self.traced(out, *inputs)
         if isinstance(out, torch.Tensor) and type(out) not in routing.PLAIN_TYPES:
             # `execute` saw only the tensor that the subclass wraps.
