@@ -128,7 +128,8 @@ def check_no_tangent(tensors: Mapping[str, torch.Tensor]) -> None:
 def check_not_lazy(tensors: Mapping[str, torch.Tensor]) -> None:
     """Inside an op, these have no views, and asking for their storage crashes the process."""
     for name, tensor in tensors.items():
-        if tensor.device.type == "lazy":
+        # A torch.fx proxy has no device to compare.
+        if isinstance(tensor, torch.Tensor) and tensor.device.type == "lazy":
             raise ValueError(f"{name} must be on a device that runs eagerly, got {tensor.device}")
 
 
