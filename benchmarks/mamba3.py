@@ -134,6 +134,7 @@ class Prefill(_Mamba3):
             raise Unsupported
         layer = kind(**LAYER, device=u.device, dtype=self.dtype).requires_grad_(False)
         layer.load_state_dict(mixer.state_dict())
+        peers.autotune_for("mamba_ssm", u.shape)
         return Calls(lambda: layer(u))
 
     def yardsticks(self) -> dict[str, Binder]:

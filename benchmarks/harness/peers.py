@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import functools
+import sys
 import types
+from collections import defaultdict
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 
 from benchmarks.harness.case import Calls, Inputs
+
+_tunings: defaultdict[Hashable, dict[Any, Any]] = defaultdict(dict)
 
 
 @functools.cache
@@ -31,6 +35,16 @@ def compiled(
         (v.shape, v.stride(), v.dtype, v.device) if torch.is_tensor(v) else v for v in inputs
     )
     return _compile_alone(function, signature, backend)
+
+
+def autotune_for(package: str, shape: Hashable) -> None:
+    """Retunes the package's Triton kernels, which keep their first choice if no key changes."""
+    from triton.runtime import Autotuner
+
+    modules = [each for name, each in sys.modules.items() if name.partition(".")[0] == package]
+    for kernel in (value for module in modules for value in vars(module).values()):
+        if isinstance(kernel, Autotuner):
+            kernel.cache = _tunings[kernel, shape]
 
 
 def with_out(function: Callable[..., torch.Tensor], *inputs: Any) -> Calls:

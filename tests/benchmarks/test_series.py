@@ -21,7 +21,7 @@ MEASURING += [
     f"harness/{name}.py"
     for name in ("case", "errors", "measuring", "memory", "recording", "suite", "timers")
 ]
-REVIEWED = ("1", "621380097a52")
+REVIEWED = ("1", "436b56bd353f")
 
 
 def test_released_series_keep_their_names():
