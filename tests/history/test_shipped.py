@@ -7,19 +7,27 @@ import pytest
 import torch
 from asv.results import Results
 
-from history import check, checkout, series, store, verdict
+from history import check, checkout, series, standings, store, verdict
 from tests.history.browser import browsing
 from tests.history.project import ROOT, Project
 
 FILES = sorted(store.SHIPPED.glob(store.RESULTS))
+SNAPSHOTS = sorted(store.SHIPPED.glob(store.SNAPSHOTS))
 
 
 def test_every_benchmark_that_was_stored_is_still_in_the_suite():
     released = store.load(ROOT / "tests" / "benchmarks" / "series.json")
     names = {f"{prefix}.{track}" for prefix, each in released.items() for track in each["tracks"]}
-    assert FILES
+    assert len(FILES) >= 10
     for path in FILES:
         assert set() < store.load_results(path)["results"].keys() <= names
+
+
+def test_the_readme_gives_the_newest_figures_against_the_peers():
+    snapshots = {each["commit"]: each for each in map(store.load, SNAPSHOTS)}
+    results = sorted(map(store.load, FILES), key=lambda each: each["date"])
+    newest = [each["commit_hash"] for each in results if each["commit_hash"] in snapshots][-1]
+    assert standings.headline(snapshots[newest]) in (ROOT / "README.md").read_text()
 
 
 def test_the_verdict_expects_of_a_gpu_only_what_one_has_given(tmp_path, monkeypatch):
@@ -49,6 +57,8 @@ def test_a_fresh_clone_shows_them_and_a_users_run_leaves_them_alone(tmp_path):
         assert len(browser.all("[data-family]")) == 5
         points = browser.all("[data-family=activation] .trend:first-of-type circle")
         assert len(points) == len(FILES)
+        cards = [card.text for card in browser.all("[data-family]")]
+        assert all("Speed-up over the best peer" in text for text in cards)
         browser.all("[data-family=codec] .trend")[0].click()
         browser.wait_for("#main-graph canvas")
         assert browser.errors() == []
