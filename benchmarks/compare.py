@@ -14,7 +14,7 @@ from typing import TypeVar
 
 import torch
 
-from benchmarks import activation, codec, layout, mamba3, pruning
+from benchmarks.cases import activation, codec, layout, mamba3, pruning
 from benchmarks.harness import (
     backend,
     contest,

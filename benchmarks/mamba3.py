@@ -1,291 +1,167 @@
-"""The Mamba-3 mixer: its cases and its asv classes.
-
-A case is named by its mode, batch x length, and its kind. Every parameter is randomised.
-"""
+"""The asv classes of the Mamba-3 mixer."""
 
 from __future__ import annotations
 
-import copy
-import functools
-import importlib
-import itertools
-from collections.abc import Sequence
-from typing import Any
-
-import torch
-from torch import Tensor, nn
-
-from benchmarks import mamba3_truth
-from benchmarks.harness import measuring, peers, suite
-from benchmarks.harness.case import (
-    FLOOR,
-    Binder,
-    Calls,
-    Case,
-    Inputs,
-    Unsupported,
-    choose,
-    find_op,
-)
-from benchmarks.harness.errors import Errors, Truth
-from benchmarks.simulators import nki_standin
-
-OPS = ("prefill", "compiled_prefill", "decode")
-KINDS = {"SISO": {"chunk_size": 64}, "MIMO": {"is_mimo": True, "mimo_rank": 4, "chunk_size": 16}}
-LAYER = {"d_model": 1024, "d_state": 128, "headdim": 64}
-MOST_ERROR = {torch.bfloat16: 6e-3, torch.float32: 1e-5}
-"""Relative L2. In bf16, rounding the projections' results alone costs more than half of this."""
-_PROMPT = 64
-_NARROW = 64
-
-LENGTHS = (64, 256, 512, 1024, 4096)
-PREFILLS = tuple(f"{op} 1x{n} {kind}" for op in OPS[:2] for kind in KINDS for n in LENGTHS)
-DECODES = tuple(f"decode {size} {kind}" for size in ("1x32", "64x4") for kind in KINDS)
-FP32 = tuple(f"prefill 1x256 {kind} fp32" for kind in KINDS)
-CPU_PREFILLS = tuple(f"prefill 1x64 {kind} fp32" for kind in KINDS)
-CPU_DECODES = tuple(f"decode 1x32 {kind} fp32" for kind in KINDS)
-NEURON_PREFILLS = tuple(
-    f"{op} 1x{n} {kind}" for n in LENGTHS[:4] for op, kind in ((OPS[1], "SISO"), (OPS[0], "MIMO"))
-)
-SIMULATED = tuple(
-    f"{case} {kind} narrow {dtype}"
-    for case in ("prefill 1x80", "decode 1x2")
-    for kind, dtype in (("SISO", "fp32"), ("MIMO", "bf16"))
-)
-COMPILED_CASES = (
-    *FP32,
-    *(f"{case} {kind}" for case in ("prefill 1x64", "decode 1x1") for kind in KINDS),
-)
-STAND_INS = tuple(f"nki_stand_in 1x128 {kind} fp32" for kind in KINDS)
-
-
-class _Mamba3(Case):
-    family = "mamba3"
-    default_dtype = torch.bfloat16
-    has_latency = True
-
-    @property
-    def width(self) -> int:
-        return _NARROW if "narrow" in self.variant else LAYER["d_model"]
-
-    def layer(self, device: torch.device, name: str = "Mamba3Mixer") -> nn.Module:
-        kind = find_op(self.family, "NeuronMamba3Mixer" if device.type == "neuron" else name)
-        options = LAYER | KINDS[self.variant[:4]] | {"d_model": self.width, "dtype": self.dtype}
-        return copy.deepcopy(_randomized(kind, device, a_activation="heavy_tail", **options))
-
-    def tokens(self, device: torch.device, length: int) -> Tensor:
-        return self.normal(_with_float64(device), self.size[0], length, self.width).to(device)
-
-    def comparable(self, result: Any) -> Tensor:
-        y = result[0] if isinstance(result, tuple) else result
-        return y.to(_with_float64(y.device))
-
-    def exact(self, mixer: nn.Module, u: Tensor) -> Truth:
-        device = _with_float64(u.device)
-        weights = {name: weight.to(device) for name, weight in mixer.state_dict().items()}
-        values = mamba3_truth.recurrence(weights, u.to(device))[0][:, -self.size[1] :]
-        # Every output sums many terms, so a small one has the error of a typical one.
-        typical = values.square().mean().sqrt().item()
-        return Truth(values, self.dtype, typical * torch.finfo(self.dtype).eps)
-
-    def metrics(self, result: Any, errors: Errors) -> dict[str, float]:
-        return {"relative L2": errors.relative_l2}
-
-    def tolerance_used(self, errors: Errors, inputs: Inputs, truth: Truth) -> float:
-        return errors.relative_l2 / MOST_ERROR[self.dtype]
-
-    def cold_copies(self, inputs: Inputs, device: torch.device) -> list[Inputs]:
-        return [self.inputs(device) for _ in range(12)]
-
-    @property
-    def _weight_bytes(self) -> int:
-        return 1024 * (2048 + (5248 if self.variant == "MIMO" else 4480)) * self.dtype.itemsize
-
-
-class Prefill(_Mamba3):
-    @property
-    def bytes_moved(self) -> int:
-        return self._weight_bytes + 2048 * self.size[0] * self.size[1] * self.dtype.itemsize
+from benchmarks.cases import mamba3 as cases
+from benchmarks.harness import measuring, suite, tracks
 
-    @property
-    def rates(self) -> dict[str, float]:
-        return {"Mtokens/s": self.size[0] * self.size[1] / 1e6}
 
-    def inputs(self, device: torch.device) -> Inputs:
-        return self.tokens(device, self.size[1]), self.layer(device)
+@tracks.in_unit("relative L2")
+def _relative_error(self: suite.Recorded, *_: object) -> float:
+    """Against a token-by-token recurrence in float64."""
+    return self.metric("relative L2")
 
-    def truth(self, inputs: Inputs) -> Truth:
-        return self.exact(inputs[1], inputs[0])
 
-    def ours(self, inputs: Inputs) -> Calls:
-        u, mixer = inputs
-        backend = "neuron" if u.device.type == "neuron" else "inductor"
-        call = _output if self.op == "prefill" else peers.compiled(_output, (u, self.key), backend)
-        return Calls(lambda: call(mixer, u))
+@tracks.in_unit("relative L2")
+def _drift(self: suite.Recorded, *_: object) -> float:
+    """Between decoding tokens and prefilling them."""
+    return self.metric("drift")
 
-    def peers(self) -> dict[str, Binder]:
-        return {"mamba-ssm": self._upstream}
 
-    def _upstream(self, inputs: Inputs) -> Calls:
-        u, mixer = inputs
-        kind = importlib.import_module("mamba_ssm.modules.mamba3").Mamba3
-        # Its MIMO needs TileLang, and it computes in bf16 whatever the dtype.
-        if self.variant != "SISO" or not u.is_cuda or self.dtype != torch.bfloat16:
-            raise Unsupported
-        layer = kind(**LAYER, device=u.device, dtype=self.dtype).requires_grad_(False)
-        layer.load_state_dict(mixer.state_dict())
-        peers.autotune_for("mamba_ssm", u.shape)
-        return Calls(lambda: layer(u))
+class Gpu(suite.Recorded):
+    """Prefill on a GPU."""
 
-    def yardsticks(self) -> dict[str, Binder]:
-        return {FLOOR: _projections}
+    params = (cases.PREFILLS + cases.FP32,)
+    case, venue = staticmethod(cases.named), measuring.GPU
 
+    def setup(self, cache: suite.Cache, *key: str) -> None:
+        self.record = self.look_up(cache, key)
 
-class Decode(_Mamba3):
-    """The times are those of one step. The error is that of all steps after the prompt."""
+    track_within_tolerance = tracks.within_tolerance
+    track_tolerance_used = tracks.tolerance_used
+    track_relative_error = _relative_error
+    track_peak_memory = tracks.peak_memory
+    track_gpu_time = tracks.gpu_time
+    track_median_latency = tracks.median_latency
+    track_p95_latency = tracks.p95_latency
 
-    @property
-    def bytes_moved(self) -> int:
-        return self._weight_bytes + 2 * self.size[0] * 2048 * LAYER["d_state"] * 4
 
-    def inputs(self, device: torch.device) -> Inputs:
-        return self.tokens(device, _PROMPT + self.size[1]), self.layer(device)
+class GpuDecode(suite.Recorded):
+    """Decoding on a GPU."""
 
-    def truth(self, inputs: Inputs) -> Truth:
-        return self.exact(inputs[1], inputs[0])
+    params = (cases.DECODES,)
+    case, venue = staticmethod(cases.named), measuring.GPU
 
-    def metrics(self, result: Any, errors: Errors) -> dict[str, float]:
-        decoded, prefilled = (each.cpu().double() for each in result)
-        drift = ((decoded - prefilled).norm() / prefilled.norm()).item()
-        return super().metrics(result, errors) | {"drift": drift}
+    def setup(self, cache: suite.Cache, *key: str) -> None:
+        self.record = self.look_up(cache, key)
 
-    def ours(self, inputs: Inputs) -> Calls:
-        u, mixer = inputs
-        tokens = [token.contiguous() for token in u[:, _PROMPT:].split(1, 1)]
+    track_within_tolerance = tracks.within_tolerance
+    track_tolerance_used = tracks.tolerance_used
+    track_relative_error = _relative_error
+    track_drift = _drift
+    track_peak_memory = tracks.peak_memory
+    track_gpu_time = tracks.gpu_time
+    track_median_latency = tracks.median_latency
+    track_p95_latency = tracks.p95_latency
 
-        def decoded_and_prefilled() -> tuple[Tensor, Tensor]:
-            cache = mixer(u[:, :_PROMPT])[1]
-            outputs = [mixer.step(token, cache)[0] for token in tokens]
-            return torch.cat(outputs, 1), mixer(u)[0][:, _PROMPT:]
 
-        cache, endless = mixer(u[:, :_PROMPT])[1], itertools.cycle(tokens)
-        return Calls(lambda: mixer.step(next(endless), cache), verified=decoded_and_prefilled)
+class PortableCpu(suite.Recorded):
+    """Prefill by the portable path, on a machine without a GPU."""
 
+    params = (cases.CPU_PREFILLS,)
+    case, venue = staticmethod(cases.named), measuring.PORTABLE
 
-class StandIn(Prefill):
-    """The NKI kernel's source under a NumPy stand-in. It says nothing of hardware."""
+    def setup(self, cache: suite.Cache, *key: str) -> None:
+        self.record = self.look_up(cache, key)
 
-    def inputs(self, device: torch.device) -> Inputs:
-        return self.tokens(device, self.size[1]), self.layer(device, "NeuronMamba3Mixer")
+    track_within_tolerance = tracks.within_tolerance
+    track_tolerance_used = tracks.tolerance_used
+    track_relative_error = _relative_error
+    track_damped_wall_ratio = tracks.damped_wall_ratio
 
-    def metrics(self, result: Any, errors: Errors) -> dict[str, float]:
-        counts = {"matmuls": result[1]["nc_matmul"], "DMAs": result[1]["dma_copy"]}
-        return super().metrics(result, errors) | counts
 
-    def ours(self, inputs: Inputs) -> Calls:
-        def output_and_counts() -> tuple[Tensor, Any]:
-            with nki_standin.as_neuron() as counts:
-                return _output(inputs[1], inputs[0]), counts
+class CpuDecode(suite.Recorded):
+    """Decoding by the portable path, on a machine without a GPU."""
 
-        return Calls(output_and_counts)
+    params = (cases.CPU_DECODES,)
+    case, venue = staticmethod(cases.named), measuring.PORTABLE
 
-    def yardsticks(self) -> dict[str, Binder]:
-        return {}
+    def setup(self, cache: suite.Cache, *key: str) -> None:
+        self.record = self.look_up(cache, key)
 
+    track_within_tolerance = tracks.within_tolerance
+    track_tolerance_used = tracks.tolerance_used
+    track_relative_error = _relative_error
+    track_drift = _drift
+    track_damped_wall_ratio = tracks.damped_wall_ratio
 
-@functools.cache
-def _randomized(kind: type[nn.Module], device: torch.device, **options: Any) -> nn.Module:
-    return mamba3_truth.randomize(kind(**options)).requires_grad_(False).to(device)
 
+class Neuron(suite.Recorded):
+    """Prefill on AWS Neuron."""
 
-def _with_float64(device: torch.device) -> torch.device:
-    return torch.device("cpu") if device.type == "neuron" else device
+    params = (cases.NEURON_PREFILLS,)
+    case, venue = staticmethod(cases.named), measuring.NEURON
 
+    def setup(self, cache: suite.Cache, *key: str) -> None:
+        self.record = self.look_up(cache, key)
 
-def _output(mixer: nn.Module, u: Tensor) -> Tensor:
-    return mixer(u)[0]
+    track_within_tolerance = tracks.within_tolerance
+    track_tolerance_used = tracks.tolerance_used
+    track_relative_error = _relative_error
+    track_median_latency = tracks.median_latency
+    track_p95_latency = tracks.p95_latency
 
 
-def _projections(inputs: Inputs) -> Calls:
-    u, mixer = inputs
-    inner = u.new_empty(*u.shape[:2], mixer.out_proj.in_features).normal_()
-    return Calls(lambda: (mixer.in_proj(u), mixer.out_proj(inner)))
+class NeuronDecode(suite.Recorded):
+    """Decoding on AWS Neuron."""
 
+    params = (cases.DECODES[:2],)
+    case, venue = staticmethod(cases.named), measuring.NEURON
 
-def named(name: str) -> Case:
-    return {"decode": Decode, "nki_stand_in": StandIn}.get(name.split()[0], Prefill)(name)
+    def setup(self, cache: suite.Cache, *key: str) -> None:
+        self.record = self.look_up(cache, key)
 
+    track_within_tolerance = tracks.within_tolerance
+    track_tolerance_used = tracks.tolerance_used
+    track_relative_error = _relative_error
+    track_drift = _drift
+    track_median_latency = tracks.median_latency
+    track_p95_latency = tracks.p95_latency
 
-def compare_cases(full: bool, on_gpu: bool, *filters: Any) -> Sequence[Case]:
-    eager = PREFILLS if full else PREFILLS[: len(PREFILLS) // 2]
-    names = eager + FP32 + DECODES if on_gpu else CPU_PREFILLS + CPU_DECODES
-    return choose(map(named, names), *filters)
 
+class Simulated(suite.Recorded):
+    """The kernels themselves, in Triton's interpreter or the CUDA emulator."""
 
-def neuron_cases(full: bool, *filters: Any) -> Sequence[Case]:
-    return choose(map(named, NEURON_PREFILLS[: None if full else 2] + DECODES[:2]), *filters)
+    params = (cases.SIMULATED,)
+    case, venue = staticmethod(cases.named), measuring.SIMULATORS
 
+    def setup(self, cache: suite.Cache, *key: str) -> None:
+        self.record = self.look_up(cache, key)
 
-class _Family:
-    case = staticmethod(named)
+    track_within_tolerance = tracks.within_tolerance
+    track_tolerance_used = tracks.tolerance_used
+    track_relative_error = _relative_error
 
 
-class _Error(_Family):
-    @suite.in_unit("relative L2")
-    def track_relative_error(self: Any, *_: Any) -> float:
-        """Against a token-by-token recurrence in float64."""
-        return self.metric("relative L2")
+class Sm90(suite.Recorded):
+    """The kernels as compiled for an H100, which needs no GPU."""
 
+    params = (cases.COMPILED_CASES,)
+    case, venue = staticmethod(cases.named), measuring.SM_90
 
-class _Drift:
-    @suite.in_unit("relative L2")
-    def track_drift(self: Any, *_: Any) -> float:
-        """Between decoding tokens and prefilling them."""
-        return self.metric("drift")
+    def setup(self, cache: suite.Cache, *key: str) -> None:
+        self.record = self.look_up(cache, key)
 
+    track_spills = tracks.spills
 
-class Gpu(_Error, suite.GpuTimeTracks, suite.LatencyTracks):
-    params = (PREFILLS + FP32,)
 
+class NkiStandInNotHardware(suite.Recorded):
+    """The NKI kernel's source under a NumPy stand-in."""
 
-class GpuDecode(_Drift, Gpu):
-    params = (DECODES,)
+    params = (cases.STAND_INS,)
+    case, venue = staticmethod(cases.named), measuring.ANY_CPU
 
+    def setup(self, cache: suite.Cache, *key: str) -> None:
+        self.record = self.look_up(cache, key)
 
-class PortableCpu(_Error, suite.CpuTimeTracks):
-    params = (CPU_PREFILLS,)
+    track_within_tolerance = tracks.within_tolerance
+    track_tolerance_used = tracks.tolerance_used
+    track_relative_error = _relative_error
 
-
-class CpuDecode(_Drift, PortableCpu):
-    params = (CPU_DECODES,)
-
-
-class Neuron(_Error, suite.LatencyTracks):
-    venue = measuring.NEURON
-    params = (NEURON_PREFILLS,)
-
-
-class NeuronDecode(_Drift, Neuron):
-    params = (DECODES[:2],)
-
-
-class Simulated(_Error, suite.Verdict):
-    venue = measuring.SIMULATORS
-    params = (SIMULATED,)
-
-
-class Sm90(_Family, suite.SpillTracks):
-    params = (COMPILED_CASES,)
-
-
-class NkiStandInNotHardware(_Error, suite.Verdict):
-    venue = measuring.ANY_CPU
-    params = (STAND_INS,)
-
-    @suite.in_unit("instructions")
-    def track_matmul_count(self, *_: Any) -> float:
+    @tracks.in_unit("instructions")
+    def track_matmul_count(self, *_: object) -> float:
         return self.metric("matmuls")
 
-    @suite.in_unit("instructions")
-    def track_dma_count(self, *_: Any) -> float:
+    @tracks.in_unit("instructions")
+    def track_dma_count(self, *_: object) -> float:
         return self.metric("DMAs")

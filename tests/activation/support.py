@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from benchmarks import activation as cases
+from benchmarks.cases import activation as cases
 from benchmarks.harness import errors
 from fastkern import activation
 from fastkern.activation import ops

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from benchmarks import activation as cases
-from benchmarks.activation_peers import EAGER
+from benchmarks.cases import activation as cases
+from benchmarks.cases.activation_peers import EAGER
 from benchmarks.harness import errors
 from tests.activation.support import FP8, QUANT, assert_right, every_dtype, every_op, with_scale
 

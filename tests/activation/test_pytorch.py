@@ -9,8 +9,8 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from benchmarks import activation as cases
-from benchmarks.activation_peers import EAGER
+from benchmarks.cases import activation as cases
+from benchmarks.cases.activation_peers import EAGER
 from fastkern import activation
 from tests.activation.support import (
     QUANT,

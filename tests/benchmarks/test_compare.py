@@ -9,8 +9,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from benchmarks import activation, activation_peers, compare, layout, layout_peers
-from benchmarks.activation_peers import EAGER
+from benchmarks import activation as classes
+from benchmarks import compare
+from benchmarks.cases import activation, activation_peers, layout, layout_peers
+from benchmarks.cases.activation_peers import EAGER
 from fastkern import activation as ops
 
 ROOT = Path(__file__).parents[2]
@@ -30,6 +32,7 @@ def no_peers(monkeypatch):
     return activation_peers.PEERS
 
 
+@pytest.mark.slow
 def test_table_json_and_plot(tmp_path, capsys, monkeypatch):
     pytest.importorskip("matplotlib")
     for package in ("flashinfer", "liger_kernel", "vllm", "sgl_kernel"):
@@ -129,7 +132,7 @@ def test_tracked_cases_are_those_of_asv(tmp_path, no_peers):
     flags = ["activation", "--tracked", "--ops", "gelu_quick", "--dtypes", "fp16", "--verify_only"]
     assert compare.main([*flags, "--output", str(tmp_path / "out.json")]) == 0
     found = [case["case"] for case in json.loads((tmp_path / "out.json").read_text())["cases"]]
-    tracked = activation.Gpu if torch.cuda.is_available() else activation.PortableCpu
+    tracked = classes.Gpu if torch.cuda.is_available() else classes.PortableCpu
     assert found == [["gelu_quick", "fp16", shape] for shape in tracked.params[2]]
 
 
@@ -148,11 +151,13 @@ def test_every_layout_op_is_verified(capsys, monkeypatch):
     assert "12 cases, 12 accepted, 0 wrong" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_backend_and_artifact_choose_the_package(tmp_path):
     built = shutil.copytree(ROOT / "src" / "fastkern", tmp_path / "built" / "fastkern")
     (built / "activation" / "__init__.py").write_text("def silu_and_mul(x, out=None): return x")
     wheel = shutil.make_archive(tmp_path / "wheel", "zip", built.parent)
-    code = "from benchmarks import activation_peers, compare; activation_peers.PEERS.clear();"
+    code = "from benchmarks import compare; from benchmarks.cases import activation_peers;"
+    code += "activation_peers.PEERS.clear();"
     code += "exit(compare.main())"
 
     def status(*flags):

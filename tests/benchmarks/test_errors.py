@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from benchmarks.activation import Activation
+from benchmarks.cases.activation import Activation
 from benchmarks.harness import errors
 from benchmarks.harness.errors import WORST, Truth
 

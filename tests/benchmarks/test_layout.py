@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from benchmarks import layout
+from benchmarks.cases import layout
 from benchmarks.harness import errors
 from fastkern import layout as ops
 

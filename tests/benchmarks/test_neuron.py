@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 
-from benchmarks import mamba3
+from benchmarks.cases import mamba3
 from benchmarks.harness import contest, machine, measuring
 
 

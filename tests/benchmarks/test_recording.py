@@ -7,7 +7,7 @@ from itertools import count
 import pytest
 import torch
 
-from benchmarks.activation import Activation
+from benchmarks.cases.activation import Activation
 from benchmarks.harness import measuring, recording, turns, workers
 from benchmarks.harness.case import Calls, find_op
 from benchmarks.harness.errors import WORST

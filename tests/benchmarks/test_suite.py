@@ -6,14 +6,14 @@ from benchmarks.harness import measuring, recording, suite
 from fastkern import activation as ops
 
 
-class Loop(activation.GpuLoop):
-    venue = measuring.ANY_CPU
+class Loop(suite.GpuLoop):
+    case, venue = activation.Activation, measuring.ANY_CPU
 
 
 @pytest.fixture(autouse=True)
 def forget_calls():
     yield
-    suite._warm_call.cache_clear()
+    suite._prepared.clear()
     suite._until_exit.close()
 
 

@@ -7,7 +7,8 @@ from unittest import mock
 import pytest
 import torch
 
-from benchmarks import kernels, mamba3
+from benchmarks import kernels
+from benchmarks.cases import mamba3
 from benchmarks.harness import measuring, suite
 from benchmarks.simulators import emulator, machine_code
 from tests.backends import interpreter
@@ -24,6 +25,7 @@ TRITON = {
 pytestmark = pytest.mark.skipif(not machine_code.can_compile(), reason="needs Triton and NVRTC")
 
 
+@pytest.mark.slow
 def test_every_kernel_is_compiled_for_some_series_and_none_spills(capsys):
     kernels.main([])
     rows = [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines()[2:]]
@@ -34,6 +36,7 @@ def test_every_kernel_is_compiled_for_some_series_and_none_spills(capsys):
     assert all(0 < int(row[2]) <= 255 for row in rows)
 
 
+@pytest.mark.slow
 def test_every_kernel_is_simulated_for_some_series_and_is_right():
     with (
         mock.patch.object(emulator, "launch", wraps=emulator.launch) as emulated,

@@ -1,7 +1,7 @@
 import torch
 from torch import nn
 
-from benchmarks import codec_truth
+from benchmarks.cases import codec_truth
 from benchmarks.harness import errors
 from fastkern.codec import PackedWeight, QuantizedLinear, ops
 from fastkern.runtime.op import Op

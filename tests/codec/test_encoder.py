@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from benchmarks import codec_truth
-from benchmarks.codec import MOST_MSE
+from benchmarks.cases import codec_truth
+from benchmarks.cases.codec import MOST_MSE
 from benchmarks.harness import memory
 from fastkern import codec
 from fastkern.codec import encoder, reference

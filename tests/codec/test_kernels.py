@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from benchmarks import codec_truth
+from benchmarks.cases import codec_truth
 from fastkern.codec import hadamard, products
 from fastkern.codec.ops import PACKED_LINEAR
 from tests.backends import interpreter

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from benchmarks import codec_truth
+from benchmarks.cases import codec_truth
 from benchmarks.harness import memory
 from fastkern.codec import QuantizedLinear, default_codebooks
 from fastkern.codec.shapes import MOST_TOKENS

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from benchmarks import codec_truth
+from benchmarks.cases import codec_truth
 from fastkern.codec import decode, fwht
 from tests.codec.support import assert_close, packed
 

@@ -10,6 +10,8 @@ import torch
 
 from tests.history.project import Project
 
+pytestmark = pytest.mark.slow
+
 SELECTION = r"activation\.PortableCpu\.track.*'bf16', '1x4096'"
 
 
@@ -123,7 +125,7 @@ def test_check_sees_what_asv_cannot_in_a_clone_without_main(project):
 
 def test_check_sees_a_benchmark_that_an_edit_of_the_suite_switched_off(project):
     project.git("switch", "--detach", "main")
-    path = project.root / "benchmarks" / "activation.py"
+    path = project.root / "benchmarks" / "cases" / "activation.py"
     misspelt = (
         "find_op = lambda family, op, real=find_op: real(family, op.replace('quick', 'qick'))"
     )

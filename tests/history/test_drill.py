@@ -14,6 +14,7 @@ from tests.history.project import ROOT, Project
 SERIES = r"(activation|layout|codec)\.Simulated.*(fp16|bf16|decode.*2bit|fwht)|Sm90.*1x1 SISO"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not machine_code.can_compile(), reason="needs Triton and NVRTC")
 def test_every_fault_is_named_and_nothing_else(tmp_path):
     project = Project(tmp_path)

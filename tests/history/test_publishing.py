@@ -43,6 +43,7 @@ def on_branch(remote, *arguments):
     return remote.git("--git-dir", remote.bare, *arguments)
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_keeps_its_commits_and_resumes(remote):
     project, first = clone(remote, "runner"), remote.commits[0]
     command = ["make", "--silent", "history", SERIES, f"COMMITS={first} {first}..main"]
@@ -60,6 +61,7 @@ def test_an_interrupted_run_keeps_its_commits_and_resumes(remote):
     assert "no-such" in project.run("make", "history", "COMMITS=no-such").stderr
 
 
+@pytest.mark.slow
 def test_publishing_twice_and_from_a_second_fresh_clone(remote):
     first = clone(remote, "runner")
     assert "(1 of 1)" in first.make("history", SERIES)
@@ -85,6 +87,7 @@ def test_publishing_twice_and_from_a_second_fresh_clone(remote):
 
 
 @pytest.mark.parametrize("branch", ["asv-results", "gh-pages"])
+@pytest.mark.slow
 def test_a_publish_that_is_overtaken_loses_nothing(remote, branch):
     slow, quick = clone(remote, "slow-machine"), clone(remote, "quick-machine")
     for project in (slow, quick):
@@ -103,6 +106,7 @@ def test_a_publish_that_is_overtaken_loses_nothing(remote, branch):
         )
 
 
+@pytest.mark.slow
 def test_a_remote_out_of_reach_is_an_error(remote):
     project = clone(remote, "runner")
     project.git("remote", "set-url", "origin", remote.bare.with_name("gone.git"))

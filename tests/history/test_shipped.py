@@ -42,6 +42,7 @@ def test_the_verdict_expects_of_a_gpu_only_what_one_has_given(tmp_path, monkeypa
     assert verdict.findings(given, given, required) == []
 
 
+@pytest.mark.slow
 def test_a_fresh_clone_shows_them_and_a_users_run_leaves_them_alone(tmp_path):
     if not any(checkout.find_commit(path.name[:8]) for path in FILES):
         pytest.skip("needs the repository's history")

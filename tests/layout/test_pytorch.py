@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from benchmarks.cases.layout_peers import EAGER
 from benchmarks.harness import memory
-from benchmarks.layout_peers import EAGER
 from fastkern import layout
 from tests.layout.support import (
     DEFINITIONS,

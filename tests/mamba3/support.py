@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks import mamba3_truth
+from benchmarks.cases import mamba3_truth
 from fastkern.mamba3 import Mamba3Mixer
 
 GOLDEN_CASES = ["siso_basic", "siso_norm_groups", "mimo_basic", "mimo_norm_groups"]

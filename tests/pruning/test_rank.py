@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from benchmarks import pruning_truth
-from benchmarks.pruning_truth import KINDS, matrices
+from benchmarks.cases import pruning_truth
+from benchmarks.cases.pruning_truth import KINDS, matrices
 from fastkern.pruning import NO_RANK, estimate_prune_counts, sketch_rank
 
 

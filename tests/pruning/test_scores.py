@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from benchmarks import pruning_truth
+from benchmarks.cases import pruning_truth
 from benchmarks.harness import errors
 from fastkern.pruning import planning, sparse_vision_attn
 

@@ -3,7 +3,7 @@ import warnings
 import pytest
 import torch
 
-from benchmarks import pruning_truth
+from benchmarks.cases import pruning_truth
 from fastkern.pruning import prune_visual_tokens, select_raters
 
 

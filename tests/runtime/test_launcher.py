@@ -17,7 +17,7 @@ from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks.activation import Activation
+from benchmarks.cases.activation import Activation
 from benchmarks.harness import bare
 from fastkern.runtime import direct, driver, native, program
 from fastkern.runtime.launcher import PythonLauncher

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from benchmarks import codec_truth
-from benchmarks.codec_truth import GROUP
+from benchmarks.cases import codec_truth
+from benchmarks.cases.codec_truth import GROUP
 from benchmarks.harness import peers
 from benchmarks.harness.case import Calls, Inputs, Unsupported
 

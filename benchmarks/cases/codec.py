@@ -1,0 +1,209 @@
+"""The weight codec: its cases.
+
+A case is named by its op and its size. That of a product is tokens x inputs x outputs.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from benchmarks.cases import codec_peers, codec_truth
+from benchmarks.harness import peers
+from benchmarks.harness.case import (
+    COMPILED,
+    FLOOR,
+    Binder,
+    Calls,
+    Case,
+    Inputs,
+    choose,
+    find_op,
+)
+from benchmarks.harness.errors import Errors, Truth
+
+OPS = ("decode", "fwht", "QuantizedLinear", "encode")
+BITS = (2, 3, 4)
+MOST_MSE = {2: 0.094, 3: 0.026, 4: 0.0073}
+# What fp32 sums may add to the last rounding, as a share of a value's typical size.
+_FP32_NOISE = 4e-6
+
+GPU_KERNELS = (
+    *(f"decode 16777216 {bits}bit" for bits in BITS),
+    *(f"fwht 1x{width} fp32" for width in (2048, 4096, 8192)),
+    *(f"fwht 4096x{size}" for size in ("4096 fp16", "8192 bf16", "8192 fp32")),
+)
+GPU_PRODUCTS = tuple(
+    f"QuantizedLinear {tokens}x8192x{outputs} {bits}bit"
+    for outputs in (2048, 8192)
+    for tokens in (1, 32, 2048)
+    for bits in BITS
+)
+GPU_ENCODINGS = tuple(f"encode 1024x2048 {bits}bit" for bits in BITS)
+CPU_KERNELS = (
+    *(f"decode 32768 {bits}bit" for bits in BITS),
+    "fwht 4x2048 fp32",
+    *(f"QuantizedLinear {tokens}x2048x16 4bit" for tokens in (1, 32)),
+)
+CPU_ENCODINGS = tuple(f"encode 128x2048 {bits}bit" for bits in BITS)
+# One token takes the lookup, a few the gather, and many the dense weight.
+SIMULATED = (
+    *CPU_KERNELS[:4],
+    *(f"QuantizedLinear {tokens}x2048x16 4bit" for tokens in (1, 32, 128)),
+)
+COMPILED_CASES = (
+    *CPU_KERNELS[:3],
+    *GPU_KERNELS[3:],
+    *(name for name in GPU_PRODUCTS if " 1x" in name),
+    *(f"QuantizedLinear 128x8192x16 {bits}bit" for bits in BITS),
+)
+
+
+class _Codec(Case):
+    family = "codec"
+    default_dtype = torch.float16
+
+    @property
+    def bits(self) -> int:
+        return int(self.variant.removesuffix("bit"))
+
+    def packed(self, device: torch.device, rows: int, columns: int) -> Inputs:
+        generator = torch.Generator(device).manual_seed(0)
+        return codec_truth.random_packed(rows, columns, self.bits, generator)
+
+
+class _Kernel(_Codec):
+    def eager(self, inputs: Inputs) -> Calls:
+        return codec_peers.plain(self.op, inputs)
+
+    def peers(self) -> dict[str, Binder]:
+        return {COMPILED: functools.partial(codec_peers.plain, self.op, compiled=True)}
+
+
+class Decoding(_Kernel):
+    @property
+    def _packed_bytes(self) -> int:
+        return self.size[0] * self.bits // 8 + self.size[0] // codec_truth.GROUP * 2
+
+    @property
+    def bytes_moved(self) -> int:
+        return 2 * self.size[0] + self._packed_bytes
+
+    @property
+    def rates(self) -> dict[str, float]:
+        billions = self.size[0] / 1e9
+        packed = self._packed_bytes / 1e9
+        return {"Gweights/s": billions, "fp16 GB/s": 2 * billions, "packed GB/s": packed}
+
+    def inputs(self, device: torch.device) -> Inputs:
+        return self.packed(device, self.size[0] // codec_truth.GROUP, codec_truth.GROUP)[:3]
+
+    def truth(self, inputs: Inputs) -> Truth:
+        return Truth(codec_truth.decode(*inputs), torch.float16, _FP32_NOISE)
+
+    def ours(self, inputs: Inputs) -> Calls:
+        return peers.with_out(find_op(self.family, self.op), *inputs)
+
+    def yardsticks(self) -> dict[str, Binder]:
+        return {FLOOR: self._fill}
+
+    def _fill(self, inputs: Inputs) -> Calls:
+        like, count = inputs[0], self.bytes_moved // 2
+        out = like.new_empty(count)
+        return Calls(lambda: like.new_ones(count), lambda: out.fill_(1))
+
+
+class Transform(_Kernel):
+    @property
+    def bytes_moved(self) -> int:
+        return 2 * math.prod(self.size) * self.dtype.itemsize
+
+    def inputs(self, device: torch.device) -> Inputs:
+        return self.normal(device, *self.size), self.size[-1] ** -0.5
+
+    def truth(self, inputs: Inputs) -> Truth:
+        return Truth(codec_truth.hadamard(inputs[0]), self.dtype, _FP32_NOISE)
+
+    def ours(self, inputs: Inputs) -> Calls:
+        return peers.with_out(find_op(self.family, self.op), *inputs)
+
+    def peers(self) -> dict[str, Binder]:
+        return super().peers() | {codec_peers.FAST_HADAMARD: codec_peers.fast_hadamard}
+
+
+class Product(_Kernel):
+    is_cold = True
+
+    @property
+    def bytes_moved(self) -> int:
+        tokens, columns, rows = self.size
+        return 2 * tokens * (columns + rows) + rows * columns * self.bits // 8
+
+    @property
+    def flops(self) -> int:
+        return 2 * math.prod(self.size)
+
+    def inputs(self, device: torch.device) -> Inputs:
+        tokens, columns, rows = self.size
+        return self.normal(device, tokens, columns), *self.packed(device, rows, columns)
+
+    def truth(self, inputs: Inputs) -> Truth:
+        x, *packed = inputs
+        exact, sizes = codec_truth.product(x, codec_truth.weight(*packed), None)
+        return Truth(exact, self.dtype, codec_truth.PRODUCT_NOISE * sizes)
+
+    def ours(self, inputs: Inputs) -> Calls:
+        x, *packed = inputs
+        weight = find_op(self.family, "PackedWeight")(*packed)
+        layer = find_op(self.family, self.op)(weight, None, x.dtype)
+        return Calls(lambda: layer(x))
+
+    def peers(self) -> dict[str, Binder]:
+        return super().peers() | {codec_peers.DENSE: codec_peers.dense}
+
+
+class Encoding(_Codec):
+    """Of unit Gaussian weights. PyTorch has no counterpart."""
+
+    @property
+    def bytes_moved(self) -> int:
+        return math.prod(self.size) * (16 + self.bits) // 8
+
+    @property
+    def rates(self) -> dict[str, float]:
+        return {"Mweights/s": math.prod(self.size) / 1e6}
+
+    def inputs(self, device: torch.device) -> Inputs:
+        return (self.normal(device, *self.size),)
+
+    def truth(self, inputs: Inputs) -> Truth:
+        return Truth(inputs[0].double(), torch.float32, least_unit=1.0)
+
+    def comparable(self, result: Any) -> torch.Tensor:
+        return codec_truth.weight(*result).float()
+
+    def metrics(self, result: Any, errors: Errors) -> dict[str, float]:
+        return {"MSE": errors.relative_l2**2}
+
+    def tolerance_used(self, errors: Errors, inputs: Inputs, truth: Truth) -> float:
+        return errors.relative_l2**2 / MOST_MSE[self.bits]
+
+    def ours(self, inputs: Inputs) -> Calls:
+        encode = find_op(self.family, self.op)
+        return Calls(lambda: encode(*inputs, self.bits, progress=False), waits=True)
+
+    def yardsticks(self) -> dict[str, Binder]:
+        return {}
+
+
+def named(name: str) -> Case:
+    return (Decoding, Transform, Product, Encoding)[OPS.index(name.split()[0])](name)
+
+
+def compare_cases(full: bool, on_gpu: bool, *filters: Any) -> Sequence[Case]:
+    names = GPU_KERNELS + GPU_PRODUCTS + GPU_ENCODINGS if on_gpu else CPU_KERNELS + CPU_ENCODINGS
+    return choose(map(named, names + ("encode 8192x8192 4bit",) * (full and on_gpu)), *filters)
