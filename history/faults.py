@@ -122,6 +122,6 @@ def every_fault() -> list[Fault]:
             "spills",
             "mamba3/planning.py",
             "    return Launch(_STEP_KERNEL",
-            "    together = 8\n",
+            "    min_blocks_per_sm = 8\n",
         ),
     ]

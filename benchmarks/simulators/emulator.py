@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import hashlib
 import struct
 import subprocess
 import tempfile
@@ -24,6 +25,7 @@ LOAD, STORE = 1, 2
 # Few enough that a persistent kernel's loop turns.
 RESIDENT_CLUSTERS = 2
 _STAND_IN = Path(__file__).with_name("cuda")
+_BUILDS = Path.home() / ".cache" / "fastkern" / "emulator"
 _FLAGS = ["-std=c++20", "-O1", "-w", "-shared", "-fPIC", "-fno-strict-aliasing", "-fno-gnu-unique"]
 # A fortified `longjmp` refuses to change stacks.
 _FLAGS += ["-U_FORTIFY_SOURCE", "-ffp-contract=off", "-fvisibility-inlines-hidden"]
@@ -32,11 +34,18 @@ _FLAGS += ["-U_FORTIFY_SOURCE", "-ffp-contract=off", "-fvisibility-inlines-hidde
 @functools.cache
 def _build(unit: str, kernel: Path) -> Any:
     text = f'{unit}#define ENTRY {kernel.stem}\n#include "scheduler.cuh"\n'
-    folders = [f"-I{folder}" for folder in (_STAND_IN, cuda_source.HEADERS, kernel.parent)]
-    with tempfile.TemporaryDirectory() as folder:
-        command = ["g++", *_FLAGS, *folders, "-xc++", "-", "-o", f"{folder}/kernel.so"]
-        subprocess.run(command, input=text, text=True, check=True)
-        entry = ctypes.CDLL(f"{folder}/kernel.so").run
+    folders = _STAND_IN, cuda_source.HEADERS, kernel.parent
+    sources = [kernel, *(path for folder in folders for path in sorted(folder.glob("*.cuh")))]
+    key = repr((text, _FLAGS, [source.read_text() for source in sources]))
+    built = _BUILDS / f"{kernel.stem}-{hashlib.sha256(key.encode()).hexdigest()[:24]}.so"
+    if not built.exists():
+        _BUILDS.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=_BUILDS) as folder:
+            draft, includes = Path(folder) / built.name, (f"-I{each}" for each in folders)
+            command = ["g++", *_FLAGS, *includes, "-xc++", "-", "-o", draft]
+            subprocess.run(command, input=text, text=True, check=True)
+            draft.replace(built)
+    entry = ctypes.CDLL(str(built)).run
     entry.restype = ctypes.c_char_p
     return entry
 
@@ -74,8 +83,8 @@ def launch(
     ]
     regions = b"".join(struct.pack("3q", t.data_ptr(), len(r), r.ctypes.data) for t, r in rights)
     blocks = planned.grid[0]
-    if planned.fewest_blocks:
-        blocks = max(min(blocks, RESIDENT_CLUSTERS * planned.cluster), planned.fewest_blocks)
+    if min_blocks := getattr(planned, "min_blocks", None) or getattr(planned, "fewest_blocks", 0):
+        blocks = max(min(blocks, RESIDENT_CLUSTERS * planned.cluster), min_blocks)
     before, results = [t.clone() for t in written], []
     for backwards in (False, True):
         for tensor, original in zip(written, before, strict=True):

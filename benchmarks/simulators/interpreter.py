@@ -128,7 +128,9 @@ def _argument(value: Any, slots: dict[int, Any]) -> Any:
     if isinstance(value, float):
         return tl.tensor(_Handle(np.array([value], dtype=np.float32), tl.float32), tl.float32)
     if not isinstance(value, Pointer):
-        return tuple(_argument(v, slots) for v in value) if isinstance(value, tuple) else value
+        if not isinstance(value, tuple):
+            return value
+        return getattr(value, "_make", tuple)(_argument(v, slots) for v in value)
     address = slots[value.slot].data_ptr() + value.byte_offset
     assert address % value.alignment == 0, "the plan promises an alignment that does not hold"
     element = (ctypes.c_char * value.dtype.itemsize).from_address(address)

@@ -16,7 +16,7 @@ from torch import Tensor
 from fastkern._trials import Trial, trials
 from fastkern.runtime import native
 
-_MOST_ERROR = 0.01
+_MAX_ERROR = 0.01
 
 
 def _version(package: str) -> str:
@@ -62,7 +62,7 @@ def main() -> int:
     for trial in trials():
         try:
             path, error = _outcome(trial, device)
-            verdict = f"{error:.1e}" if error <= _MOST_ERROR else f"{error:.1e} FAILED"
+            verdict = f"{error:.1e}" if error <= _MAX_ERROR else f"{error:.1e} FAILED"
         except Exception as fault:
             path, verdict = "none", f"{type(fault).__name__}: {fault} FAILED"
         failures += verdict.endswith("FAILED")

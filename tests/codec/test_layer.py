@@ -7,7 +7,7 @@ from torch import nn
 from benchmarks.cases import codec_truth
 from benchmarks.harness import memory
 from fastkern.codec import QuantizedLinear, default_codebooks
-from fastkern.codec.shapes import MOST_TOKENS
+from fastkern.codec.shapes import MAX_TOKENS
 from tests.codec.support import HALVES, assert_product, random_layer, relative_error
 
 
@@ -26,7 +26,7 @@ def test_stands_in_for_its_linear(device, dtype, bias):
     assert (layer.in_features, layer.out_features, layer.bits) == (100, 37, 4)
     assert torch.equal(linear.weight, before.weight)
     assert relative_error(layer.dequantize(), linear.weight) < 0.008
-    for shape in [(), (1,), (2, 3, 4), (MOST_TOKENS + 1,), (0,), (2, 0)]:
+    for shape in [(), (1,), (2, 3, 4), (MAX_TOKENS + 1,), (0,), (2, 0)]:
         x = torch.randn(*shape, 100, device=device, dtype=dtype)
         found, wanted = layer(x), linear(x)
         assert (found.shape, found.dtype) == (wanted.shape, dtype)
@@ -115,7 +115,7 @@ def test_fp32_is_refused_on_a_gpu():
 def test_graphs_and_memory(tokens):
     layer, x = random_layer(2048, 2048, "cuda"), torch.randn(tokens, 2048, device="cuda").half()
     layer(x)
-    assert (memory.peak_bytes(lambda: layer(x)) < 2**19) == (tokens <= MOST_TOKENS)
+    assert (memory.peak_bytes(lambda: layer(x)) < 2**19) == (tokens <= MAX_TOKENS)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         result = layer(layer(x) / 64)

@@ -94,7 +94,7 @@ def plan(
                 "vectors": vectors,
                 "walk": indexing.walk(piece),
             }
-            grid = (indexing.divide_up(vectors, block), 1, 1)
+            grid = (indexing.cdiv(vectors, block), 1, 1)
             found.append(Launch(kernel.activation_kernel, grid, tile.warps, arguments, constants))
         return found
 

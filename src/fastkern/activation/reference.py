@@ -5,13 +5,13 @@ import math
 import torch
 import torch.nn.functional as F
 
-from fastkern.runtime.precision import widened
+from fastkern.runtime.precision import upcast
 
 FP8 = torch.float8_e4m3fn
 
 
 def _halves(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    x, width = widened(x), x.shape[-1] // 2
+    x, width = upcast(x), x.shape[-1] // 2
     return x[..., :width], x[..., width:]
 
 
@@ -36,11 +36,11 @@ def gelu_tanh_and_mul(x: torch.Tensor) -> torch.Tensor:
 
 
 def gelu_quick(x: torch.Tensor) -> torch.Tensor:
-    wide = widened(x)
+    wide = upcast(x)
     return (wide * torch.sigmoid(1.702 * wide)).to(x.dtype)
 
 
 def silu_and_mul_quant(x: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
     # Before PyTorch 2.12 the cast turns overflow into NaN.
     limit = torch.finfo(FP8).max
-    return (silu_and_mul(widened(x)) / scale.reshape(())).clamp(-limit, limit).to(FP8)
+    return (silu_and_mul(upcast(x)) / scale.reshape(())).clamp(-limit, limit).to(FP8)

@@ -71,8 +71,8 @@ class Encoder:
         checks.check_dtype("codebooks", self.codebooks, [torch.float16])
         checks.check_shape("codebooks", self.codebooks, (stages, ENTRIES, D_SUB))
         check_weight("codebooks", self.codebooks.flatten(1))
-        self.beam = checks.as_count("beam", beam, least=1, most=ENTRIES)
-        self.seed = checks.as_count("seed", seed, least=0)
+        self.beam = checks.as_count("beam", beam, min=1, max=ENTRIES)
+        self.seed = checks.as_count("seed", seed, min=0)
 
     def encode(self, weight: Tensor, advance: Callable[[int], object]) -> PackedWeight:
         """Takes a checked weight. `advance` is told each number of weights done."""

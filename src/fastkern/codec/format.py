@@ -2,7 +2,7 @@
 
 from numbers import Integral
 
-from fastkern.runtime.indexing import divide_up
+from fastkern.runtime.indexing import cdiv
 
 D_SUB = 8
 """Weights per codebook entry."""
@@ -19,7 +19,7 @@ ROW_MULTIPLE = 32
 
 
 def padded_width(in_features: int) -> int:
-    return divide_up(in_features, ROW_MULTIPLE) * ROW_MULTIPLE
+    return cdiv(in_features, ROW_MULTIPLE) * ROW_MULTIPLE
 
 
 def rotation_blocks(width: int) -> list[int]:
@@ -29,7 +29,7 @@ def rotation_blocks(width: int) -> list[int]:
 
 
 def group_count(weights: int) -> int:
-    return divide_up(weights, GROUP)
+    return cdiv(weights, GROUP)
 
 
 def stages_for(bits: object) -> int:

@@ -72,7 +72,7 @@ def fwht(gpu: Gpu, out: Operand, x: Operand, scale: float) -> Plan:
         constants |= {"VECTORS": form.values // run, "TURNS": form.turns}
         constants["CONTIGUOUS"] = is_contiguous
         uses_shared = form.turns or width // form.parts > 32 * form.values
-        grid = (indexing.divide_up(elements, form.tile), 1, 1)
+        grid = (indexing.cdiv(elements, form.tile), 1, 1)
         shared_bytes = form.shared_bytes if uses_shared else 0
         return Launch(_KERNEL, grid, form.warps, arguments, constants, shared_bytes)
 

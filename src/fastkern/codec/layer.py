@@ -15,7 +15,7 @@ from fastkern.codec.codebooks import shared
 from fastkern.codec.encoder import PackedWeight, encode
 from fastkern.codec.format import BITS_PER_STAGE
 from fastkern.codec.ops import DEQUANTIZE, PACKED_LINEAR
-from fastkern.codec.shapes import MOST_TOKENS
+from fastkern.codec.shapes import MAX_TOKENS
 from fastkern.runtime import autocast, checks
 
 
@@ -78,7 +78,7 @@ class QuantizedLinear(nn.Module):
         is_ready = isinstance(x, Tensor) and x.dtype == held["_like"].dtype
         if not is_ready or torch._C._is_any_autocast_enabled():
             x, bias = self._cast(x, bias)
-        if x.numel() > MOST_TOKENS * self.in_features:
+        if x.numel() > MAX_TOKENS * self.in_features:
             checks.check_device("x", x, held["_like"].device)
             shapes.check_layer_dtype("x", x)
             shapes.check_width(x, self.in_features)

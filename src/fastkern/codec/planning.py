@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fastkern.codec.format import D_SUB, ENTRIES, GROUP, padded_width
-from fastkern.runtime.indexing import divide_up
+from fastkern.runtime.indexing import cdiv
 from fastkern.runtime.plan import Gpu, Launch, Operand, Plan
 
 KERNELS = Path(__file__).with_name("kernels")
@@ -55,15 +55,15 @@ def decode(gpu: Gpu, out: Operand, codebooks: Operand, indices: Operand, scales:
     is_dense = out.widest_run() == codebooks.widest_run() == D_SUB and indices.strides[1] == 1
     constants, shared_bytes = shared_codebooks(gpu, codebooks.shape[0])
     constants |= {"DENSE": is_dense, "JOB": _DECODE_JOB}
-    grid = (divide_up(jobs, _DECODE_WARPS), 1, 1)
+    grid = (cdiv(jobs, _DECODE_WARPS), 1, 1)
     configuration = grid, _DECODE_WARPS, arguments, constants, shared_bytes
-    return Plan([Launch(KERNELS / "decode.cu", *configuration, fewest_blocks=1)])
+    return Plan([Launch(KERNELS / "decode.cu", *configuration, min_blocks=1)])
 
 
 def dequantize(gpu: Gpu, out: Operand, *inputs: Operand) -> Plan:
     *packed, _ = inputs
     arguments = weight_arguments(packed)
-    jobs = out.shape[0] * divide_up(arguments["padded_width"], GROUP)
+    jobs = out.shape[0] * cdiv(arguments["padded_width"], GROUP)
     arguments |= {"out": out.pointer(), "out_strides": out.strides, "jobs": jobs}
     is_paired = out.widest_run() > 1
     # Single stores need more registers than twelve warps leave.
@@ -71,6 +71,6 @@ def dequantize(gpu: Gpu, out: Operand, *inputs: Operand) -> Plan:
     squares_bytes = warps * _SQUARE_BYTES
     layout, codebook_bytes = shared_codebooks(gpu, packed[0].shape[0], squares_bytes)
     constants = {"Real": out.dtype, "PAIRED": is_paired, **layout}
-    grid = (divide_up(jobs, 4), 1, 1)
+    grid = (cdiv(jobs, 4), 1, 1)
     configuration = grid, warps, arguments, constants, codebook_bytes + squares_bytes
-    return Plan([Launch(KERNELS / "dequantize.cu", *configuration, fewest_blocks=1)])
+    return Plan([Launch(KERNELS / "dequantize.cu", *configuration, min_blocks=1)])

@@ -10,7 +10,7 @@ import torch
 from fastkern.codec.format import D_SUB, ROW_MULTIPLE, padded_width
 from fastkern.codec.planning import KERNELS, shared_codebooks, weight_arguments
 from fastkern.runtime import indexing
-from fastkern.runtime.indexing import divide_up
+from fastkern.runtime.indexing import cdiv
 from fastkern.runtime.plan import Gpu, Launch, Operand, Plan, scratch
 
 # These mirror the kernels, which assert that their shared memory fits.
@@ -35,18 +35,18 @@ def gather_tile(gpu: Gpu, rows: int) -> GatherTile:
 
 def _lookup(gpu: Gpu, arguments: dict[str, Any], constants: dict[str, Any]) -> Launch:
     rows, width = arguments["rows"], arguments["padded_width"]
-    units = divide_up(width, _SLICE) * constants["STAGES"]
+    units = cdiv(width, _SLICE) * constants["STAGES"]
     cluster = min(_LARGEST_CLUSTER, 1 << units.bit_length() - 1)
     shape = {"WHOLE": width % _CHUNK == 0, "STRADDLES": width % _SLICE != 0, "BUILDERS": _BUILDERS}
     return Launch(
         KERNELS / "lookup_product.cu",
-        (cluster * min(divide_up(rows, 32), gpu.multiprocessors), 1, 1),
+        (cluster * min(cdiv(rows, 32), gpu.multiprocessors), 1, 1),
         _BUILDERS + _READERS,
         arguments,
         constants | shape,
         shared_bytes=_LOOKUP_BYTES,
         cluster=cluster,
-        fewest_blocks=cluster * divide_up(rows, _LOOKUP_ROWS),
+        min_blocks=cluster * cdiv(rows, _LOOKUP_ROWS),
     )
 
 
@@ -58,7 +58,7 @@ def _gather(
     shape = {"ROW_TILES": tile.row_tiles, "TOKEN_TILES": token_tiles, "WORDS": tile.words}
     return Launch(
         KERNELS / "gather_product.cu",
-        (divide_up(arguments["rows"], rows) * divide_up(arguments["tokens"], tokens), 1, 1),
+        (cdiv(arguments["rows"], rows) * cdiv(arguments["tokens"], tokens), 1, 1),
         _GATHER_WARPS,
         arguments,
         {"Real": x.dtype, **layout, **shape},
@@ -94,7 +94,7 @@ def packed_linear(gpu: Gpu, out: Operand, x: Operand, *inputs: Operand) -> Plan:
     }
     rotation = Launch(
         KERNELS / "rotate_input.cu",
-        (padded_tokens * divide_up(width, _SLICE), 1, 1),
+        (padded_tokens * cdiv(width, _SLICE), 1, 1),
         _ROTATION_WARPS,
         batched,
         constants | {"WORDS": tile.words},

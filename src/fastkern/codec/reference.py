@@ -8,24 +8,24 @@ from torch import Tensor
 
 from fastkern.codec.format import D_SUB, GROUP, padded_width, rotation_blocks
 from fastkern.runtime import autocast
-from fastkern.runtime.precision import widened
+from fastkern.runtime.precision import upcast
 
 _WEIGHTS_AT_ONCE = 2**20
 
 
 def sum_entries(codebooks: Tensor, indices: Tensor) -> Tensor:
     """The vectors `(count, 8)` that indices `(stages, count)` stand for."""
-    first, *others = map(F.embedding, indices.int(), widened(codebooks))
+    first, *others = map(F.embedding, indices.int(), upcast(codebooks))
     return sum(others, first)
 
 
 def decode(codebooks: Tensor, indices: Tensor, scales: Tensor) -> Tensor:
     groups = sum_entries(codebooks, indices).view(-1, GROUP)
-    return (groups * widened(scales).view(-1, 1)).flatten().to(scales.dtype)
+    return (groups * upcast(scales).view(-1, 1)).flatten().to(scales.dtype)
 
 
 def fwht(x: Tensor, scale: float) -> Tensor:
-    values = widened(x)
+    values = upcast(x)
     for _ in range(x.shape[-1].bit_length() - 1):
         # Each step also rotates the index's bits by one, so all steps are alike.
         even, odd = values[..., 0::2], values[..., 1::2]
@@ -42,7 +42,7 @@ def _transform_blocks(x: Tensor) -> Tensor:
 
 def rotate(x: Tensor, signs: Tensor) -> Tensor:
     """A layer's orthogonal map of the last axis: flip signs, pad with zeros, transform blocks."""
-    signed = widened(torch.where(signs < 0, -x, x))
+    signed = upcast(torch.where(signs < 0, -x, x))
     return _transform_blocks(F.pad(signed, (0, padded_width(len(signs)) - len(signs))))
 
 
@@ -56,7 +56,7 @@ def _rotated_rows(
 ) -> Tensor:
     first, end = start * width // D_SUB, (start + count) * width // D_SUB
     groups = torch.arange(first, end, device=scales.device) // (GROUP // D_SUB)
-    vectors = sum_entries(codebooks, indices[:, first:end]) * widened(scales[groups])
+    vectors = sum_entries(codebooks, indices[:, first:end]) * upcast(scales[groups])
     return vectors.view(count, width)
 
 

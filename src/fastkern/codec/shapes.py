@@ -12,8 +12,8 @@ from fastkern.runtime import checks
 from fastkern.runtime.checks import Output
 
 WIDEST_TRANSFORM = 32768
-MOST_FEATURES = 2**24
-MOST_TOKENS = 96
+MAX_FEATURES = 2**24
+MAX_TOKENS = 96
 """Beyond this many, restoring the weight and multiplying densely is quicker."""
 
 
@@ -27,9 +27,9 @@ def check_codebooks(codebooks: Tensor) -> None:
 
 
 def check_features(name: str, rows: int, columns: int) -> None:
-    if not (1 <= rows <= MOST_FEATURES and 1 <= columns <= MOST_FEATURES):
+    if not (1 <= rows <= MAX_FEATURES and 1 <= columns <= MAX_FEATURES):
         raise ValueError(
-            f"{name} must have 1 to {MOST_FEATURES} rows and columns, got ({rows}, {columns})"
+            f"{name} must have 1 to {MAX_FEATURES} rows and columns, got ({rows}, {columns})"
         )
 
 
@@ -103,8 +103,8 @@ def packed_linear(x: Tensor, *inputs: Tensor) -> Output:
     checks.check_device("x", x, packed[0].device)
     check_layer_dtype("x", x)
     check_width(x, columns)
-    if (tokens := math.prod(x.shape[:-1])) > MOST_TOKENS:
-        raise ValueError(f"x must have at most {MOST_TOKENS} rows, got {tokens}")
+    if (tokens := math.prod(x.shape[:-1])) > MAX_TOKENS:
+        raise ValueError(f"x must have at most {MAX_TOKENS} rows, got {tokens}")
     if bias is not None:
         checks.check_matches("bias", bias, Output((rows,), x.dtype, x.device))
     return Output((*x.shape[:-1], rows), x.dtype, x.device)

@@ -51,9 +51,9 @@ def train_codebooks(
 ) -> Tensor:
     """fp16 codebooks `(bits, 256, 8)`: k-means by stage, then joint `rounds` on fresh `samples`."""
     stages = stages_for(bits)
-    rounds = as_count("rounds", rounds, least=0)
-    samples = as_count("samples", samples, least=stages * ENTRIES)
-    generator = torch.Generator().manual_seed(as_count("seed", seed, least=0))
+    rounds = as_count("rounds", rounds, min=0)
+    samples = as_count("samples", samples, min=stages * ENTRIES)
+    generator = torch.Generator().manual_seed(as_count("seed", seed, min=0))
 
     def draw() -> Tensor:
         return torch.randn(samples, D_SUB, generator=generator, dtype=torch.float32).to(device)

@@ -54,9 +54,7 @@ def _tile(gpu: Gpu, out: Operand, x: Operand, vector: int) -> tiles.Tile:
 def _shape(tile: tiles.Tile, columns: list[Axis], run: int, rows: int) -> tuple[int, int]:
     """Rows and columns of a tile that is `rows` high, or higher where the picture is small."""
     vectors = tile.elements // run
-    width = min(
-        indexing.power_of_two_above(math.prod(axis.size for axis in columns)), vectors // rows
-    )
+    width = min(indexing.next_power_of_2(math.prod(axis.size for axis in columns)), vectors // rows)
     return vectors // width, width
 
 
@@ -72,7 +70,7 @@ def _pieces(
             indexing.merge(side) or side[:1] for side in (axes[: len(rows)], axes[len(rows) :])
         ]
         counts = [math.prod(axis.size for axis in side) for side in sides]
-        down, across = map(indexing.divide_up, counts, shape)
+        down, across = map(indexing.cdiv, counts, shape)
         geometry = indexing.divider(across), *zip(counts, map(indexing.walk, sides), strict=True)
         out_start, x_start, channel, frame = starts
         yield _Piece(out_start, x_start, channel, frame, (down * across, 1, 1), geometry)
@@ -86,7 +84,7 @@ def _bursts(gpu: Gpu, out: Operand, x: Operand, blocks: int) -> tuple[Any, ...] 
     # Twice as much no longer survives in L2 until its turn.
     period = max(blocks * min(gpu.l2_bytes // 25, read) // read, 1)
     lines = read // _LINE_BYTES
-    return indexing.divider(period), indexing.divide_up(lines * period, blocks), lines
+    return indexing.divider(period), indexing.cdiv(lines * period, blocks), lines
 
 
 def channel_to_space3d(

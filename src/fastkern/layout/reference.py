@@ -4,7 +4,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from fastkern.runtime.precision import widened
+from fastkern.runtime.precision import upcast
 
 FP8 = torch.float8_e4m3fn
 
@@ -19,14 +19,14 @@ def _copy(x: torch.Tensor) -> torch.Tensor:
 
 
 def _add(x: torch.Tensor, addend: torch.Tensor) -> torch.Tensor:
-    return (widened(x) + widened(addend)).to(x.dtype)
+    return (upcast(x) + upcast(addend)).to(x.dtype)
 
 
 def _quantize(x: torch.Tensor, scale: float) -> torch.Tensor:
     # Dividing would round some ties the other way than FlashRT and CUDA PyTorch do. Before
     # PyTorch 2.12 the cast turns overflow into NaN.
     limit = torch.finfo(FP8).max
-    return (widened(x) * fp32_reciprocal(scale)).clamp(-limit, limit).to(FP8)
+    return (upcast(x) * fp32_reciprocal(scale)).clamp(-limit, limit).to(FP8)
 
 
 def ndhwc_to_ncdhw(x: torch.Tensor) -> torch.Tensor:
@@ -84,7 +84,7 @@ def channel_to_space3d(
 def avg_pool3d_channels(
     x: torch.Tensor, out_channels: int, ft: int, fs: int, group_size: int
 ) -> torch.Tensor:
-    padded = F.pad(widened(x), (0, 0, 0, 0, -x.shape[2] % ft, 0))
+    padded = F.pad(upcast(x), (0, 0, 0, 0, -x.shape[2] % ft, 0))
     batch, channels, frames, height, width = padded.shape
     frames, height, width = frames // ft, height // fs, width // fs
     blocks = padded.reshape(batch, channels, frames, ft, height, fs, width, fs)

@@ -22,7 +22,7 @@ class _Tiling(NamedTuple):
 
 
 def _shape(tile: tiles.Tile, rows: int, columns: int, transposes: bool) -> tuple[int, int]:
-    rows, columns = map(indexing.power_of_two_above, (rows, columns))
+    rows, columns = map(indexing.next_power_of_2, (rows, columns))
     if not transposes:
         width = tile.elements if rows == 1 else min(max(columns // 8, LONG_ROW), tile.elements)
     elif rows * tile.side < tile.elements:
@@ -37,7 +37,7 @@ def _tiling(tile: tiles.Tile, piece: Piece) -> _Tiling:
     counts = [math.prod(axis.size for axis in side) for side in sides]
     grains = [math.gcd(side[-1].size, MAX_ALIGNMENT) for side in sides]
     shape = _shape(tile, counts[0], counts[1], piece.transposes)
-    down, across = map(indexing.divide_up, counts, shape)
+    down, across = map(indexing.cdiv, counts, shape)
     geometry = (
         indexing.divider(across),
         (counts[0] // grains[0], indexing.walk(rows)),
@@ -97,7 +97,7 @@ def _line_launch(gpu: Gpu, tile: tiles.Tile, piece: Piece) -> Launch:
     out, source = piece.pointers[:2]
     out_phase = _phase(piece, OUT)
     run = MAX_ALIGNMENT // out.dtype.itemsize
-    blocks_per_line = indexing.divide_up(columns.size + run - 1, tile.elements)
+    blocks_per_line = indexing.cdiv(columns.size + run - 1, tile.elements)
 
     def early(pointer: Pointer) -> Pointer:
         return pointer._replace(

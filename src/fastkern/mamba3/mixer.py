@@ -22,7 +22,7 @@ from fastkern.runtime import autocast, checks
 _OWN = Layer._fields[:7]
 _own_parameters = operator.itemgetter(*_OWN)
 # Each row reads the weights anew, so beyond this cuBLAS is quicker.
-_MOST_FUSED_ROWS = 4
+_MAX_FUSED_ROWS = 4
 
 
 def _weight(module: Any) -> Any:
@@ -78,7 +78,7 @@ class Mamba3Mixer(nn.Module):
         sizes = self.sizes = settings.sizes_for(*shape, mimo_rank if is_mimo else 1, bool(is_mimo))
         settings.check_rates(A_floor, dt_min, dt_max, dt_init_floor, a_activation)
         self.d_model, self.A_floor = int(d_model), float(A_floor)
-        self.chunk_size = checks.as_count("chunk_size", chunk_size, least=1)
+        self.chunk_size = checks.as_count("chunk_size", chunk_size, min=1)
         self.a_activation = a_activation or settings.ACTIVATIONS[0]
         self._warns_on_load = a_activation is None
 
@@ -104,7 +104,7 @@ class Mamba3Mixer(nn.Module):
     def empty_cache(self, batch: int) -> Mamba3Cache:
         """That of `batch` sequences before their first token."""
         like = _weight(self.B_norm)
-        shapes = self.sizes.cache_shapes(checks.as_count("batch", batch, least=0))
+        shapes = self.sizes.cache_shapes(checks.as_count("batch", batch, min=0))
         kinds = zip(shapes, cache_dtypes(_computed_in(like)), strict=True)
         return Mamba3Cache(*(like.new_zeros(shape, dtype=dtype) for shape, dtype in kinds))
 
@@ -154,7 +154,7 @@ class Mamba3Mixer(nn.Module):
         first, last = self._modules["in_proj"], self._modules["out_proj"]
         is_cast = torch._C._is_any_autocast_enabled()
         if (
-            token.shape[0] <= _MOST_FUSED_ROWS
+            token.shape[0] <= _MAX_FUSED_ROWS
             and _is_plain(first)
             and _is_plain(last)
             and not is_cast

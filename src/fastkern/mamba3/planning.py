@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fastkern.mamba3.layer import SCHEMA, Layer, Sizes
-from fastkern.runtime.indexing import divide_up, power_of_two_above
+from fastkern.runtime.indexing import cdiv, next_power_of_2
 from fastkern.runtime.plan import Gpu, Launch, Operand, Plan, Pointer, Wide, scratch
 
 _STEP_KERNEL, _STEP_ROWS = Path(__file__).with_name("kernels") / "step.cu", 8
@@ -45,7 +45,7 @@ class Form(Sizes):
         blocks = max(sizes.headdim, 16), max(sizes.d_state // 2, 16), sizes.rank, sizes.angles
         fields: list[Any] = [*vars(sizes).values(), layer.softplus, layer.norm is not None]
         fields += accumulate(sizes.pieces[:-1])
-        return cls(*fields, *map(power_of_two_above, blocks))
+        return cls(*fields, *map(next_power_of_2, blocks))
 
 
 class Chunking(NamedTuple):
@@ -102,9 +102,7 @@ def prefill(gpu: Gpu, out: Operand, *inputs: Any) -> Plan:
     rows, channels, stages, scan_warps = chunking(gpu, form, dtype.itemsize)
     parts = form.head_block // channels
     sequences, length, tokens = caches[-1].shape[0], projected.shape[1], rows // form.rank_block
-    slots = (
-        sequences * divide_up(length, tokens) if offsets is None else length // tokens + sequences
-    )
+    slots = sequences * cdiv(length, tokens) if offsets is None else length // tokens + sequences
 
     scratch_bytes = 0
     for name, count, kind in (
@@ -118,7 +116,7 @@ def prefill(gpu: Gpu, out: Operand, *inputs: Any) -> Plan:
         ("decays", 1, torch.float32),
     ):
         values[f"{name}_ptr"] = scratch(kind, scratch_bytes)
-        scratch_bytes += 128 * divide_up(slots * form.heads * count * kind.itemsize, 128)
+        scratch_bytes += 128 * cdiv(slots * form.heads * count * kind.itemsize, 128)
     values |= {"sequences": sequences, "length": length, "ROWS": rows, "STAGES": stages}
     values["CHANNELS"], heads = channels, sequences * form.heads
     launches = [
@@ -151,10 +149,10 @@ def _projection(gpu: Gpu, out: Any, x: Any, x_strides: Any, weight: Operand, bat
         "X_STEP": x_strides[-1],
         "STRIDES": weight.strides,
         "SHAPE": weight.shape,
-        "TILE": (_PROJECTED_ROWS, min(power_of_two_above(depth), _PROJECTED_DEPTH)),
+        "TILE": (_PROJECTED_ROWS, min(next_power_of_2(depth), _PROJECTED_DEPTH)),
         "ARCH": gpu.arch,
     }
-    blocks = batch * divide_up(rows, _PROJECTED_ROWS)
+    blocks = batch * cdiv(rows, _PROJECTED_ROWS)
     return _launch(project_kernel, blocks, _PROJECTION_WARPS, values)
 
 
@@ -173,7 +171,7 @@ def _update(
 ) -> Launch:
     form = values["FORM"]
     arguments = {name[:-4]: value for name, value in values.items() if name.endswith("_ptr")}
-    pairs, warps = max(form.pair_block // 32, 1), divide_up(form.headdim, _STEP_ROWS)
+    pairs, warps = max(form.pair_block // 32, 1), cdiv(form.headdim, _STEP_ROWS)
     neighbours = math.gcd(pairs, form.d_state // 2) * (1 if form.is_mimo else 2)
     constants = {name.upper(): value for name, value in vars(form).items()} | {
         "Real": arguments["out"].dtype,
@@ -187,8 +185,16 @@ def _update(
         (ssm.shape[0] * form.heads, 1, 1),
         4 * form.rank * (3 * 64 * pairs + warps) + 32,
     )
-    together = step_blocks(form) if constants["STREAMS"] else 1
-    return Launch(_STEP_KERNEL, grid, warps, arguments, constants, shared_bytes, together=together)
+    min_blocks_per_sm = step_blocks(form) if constants["STREAMS"] else 1
+    return Launch(
+        _STEP_KERNEL,
+        grid,
+        warps,
+        arguments,
+        constants,
+        shared_bytes,
+        min_blocks_per_sm=min_blocks_per_sm,
+    )
 
 
 def step(gpu: Gpu, out: Operand, *inputs: Any) -> Plan:
@@ -198,7 +204,7 @@ def step(gpu: Gpu, out: Operand, *inputs: Any) -> Plan:
         return Plan([_update(gpu, values, ssm, token.strides[0], follows_projection=False)])
 
     sizes, batch, dtype = layer.sizes, token.shape[0], token.dtype
-    mixed_at = 16 * divide_up(batch * sizes.width * dtype.itemsize, 16)
+    mixed_at = 16 * cdiv(batch * sizes.width * dtype.itemsize, 16)
     projected, mixed = scratch(dtype), scratch(dtype, mixed_at)
     values |= {"projected_ptr": projected, "out_ptr": mixed}
     launches = [

@@ -25,7 +25,7 @@ def sizes_for(
     is_mimo: bool,
 ) -> Sizes:
     d_model, d_state, headdim, ngroups, mimo_rank = (
-        as_count(name, value, least=1)
+        as_count(name, value, min=1)
         for name, value in {
             "d_model": d_model,
             "d_state": d_state,

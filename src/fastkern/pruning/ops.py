@@ -53,7 +53,7 @@ def estimate_prune_counts(P: Tensor, n_vis_tokens: int, rtol: float | None = Non
     """Half of what `n_vis_tokens` exceeds each matrix's rank by, as int32. NaN or inf gives 0."""
     checks.check_is_tensor("P", P)
     shapes.check_matrices("P", P)
-    tokens = checks.as_count("n_vis_tokens", n_vis_tokens, least=0, most=shapes.MOST_ROWS)
+    tokens = checks.as_count("n_vis_tokens", n_vis_tokens, min=0, max=shapes.MAX_ROWS)
     ranks = ranks_of(P, shapes.as_rtol(rtol))
     return ((tokens - ranks) // 2).clamp(min=0).masked_fill(ranks == reference.NO_RANK, 0).int()
 

@@ -111,7 +111,7 @@ def pack_varlen_batch(token_list: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """
     if not is_dynamo_compiling():
         table = direct.tabulate_if_plain(token_list)
-        if table and table[0] <= shapes.MOST_ROWS:
+        if table and table[0] <= shapes.MAX_ROWS:
             return _pack(token_list, table)
         shapes.pack_varlen_batch(token_list)
         if not routing.needs_dispatcher(token_list):

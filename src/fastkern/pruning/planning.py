@@ -10,7 +10,7 @@ import torch
 
 from fastkern.pruning.reference import counts
 from fastkern.runtime import indexing
-from fastkern.runtime.indexing import divide_up
+from fastkern.runtime.indexing import cdiv
 from fastkern.runtime.plan import Double, Gpu, Launch, Operand, Plan, Wide, scratch
 
 _KERNELS = Path(__file__).with_name("kernels")
@@ -21,7 +21,7 @@ _MERGE_BLOCK = 1024
 
 
 def _gram(kernel: str, batch: int, arguments: dict[str, Any], dtype: torch.dtype) -> Launch:
-    grid = (batch * divide_up(arguments["side"], _GRAM_TILE) ** 2, 1, 1)
+    grid = (batch * cdiv(arguments["side"], _GRAM_TILE) ** 2, 1, 1)
     return Launch(_KERNELS / kernel, grid, _WARPS, arguments, {"Real": dtype}, _GRAM_BYTES)
 
 
@@ -44,7 +44,7 @@ def matrix_rank(gpu: Gpu, out: Operand, A: Operand, rtol: float, real_rows: Oper
     }
 
     def reflection(pivot: int) -> Launch:
-        grid = (batch * divide_up(pivot, _WARPS), 1, 1)
+        grid = (batch * cdiv(pivot, _WARPS), 1, 1)
         return Launch(_KERNELS / "reflect.cu", grid, _WARPS, work | {"pivot": pivot}, {})
 
     launches = [
@@ -79,7 +79,7 @@ def score_tiles(gpu: Gpu, shape: tuple[int, ...], itemsize: int) -> list[ScoreTi
         tiles.append(ScoreTile(4, 4, 128, 1, 1))
 
     def fills(tile: ScoreTile) -> bool:
-        blocks = batch * divide_up(kept, tile.kept) * divide_up(text, tile.text)
+        blocks = batch * cdiv(kept, tile.kept) * cdiv(text, tile.text)
         return blocks >= gpu.multiprocessors // (2 if tile.kept > 16 else 4)
 
     return list(dict.fromkeys([next(filter(fills, tiles), tiles[-1]), *tiles]))
@@ -108,7 +108,7 @@ def sparse_vision_attn(
     }
 
     def launch(tile: ScoreTile) -> Launch:
-        down, across = divide_up(out.shape[1], tile.kept), divide_up(out.shape[2], tile.text)
+        down, across = cdiv(out.shape[1], tile.kept), cdiv(out.shape[2], tile.text)
         tiling = {"down": indexing.divider(down), "across": indexing.divider(across)}
         constants = {"TILE": tuple(tile[:4]), "RUN": run, "ARCH": gpu.arch}
         constants["STAGES"] = 3 if gpu.shared_bytes >= 128 * 1024 else 2
@@ -140,7 +140,7 @@ def assign_tokens(
     def per_token(kernel: Any, **own: Any) -> Launch:
         # The alignment of these would depend on the sizes, and so compile anew.
         own |= {"score_ptr": scratch(torch.float64, scores_at)._replace(alignment=8)}
-        grid, constants = (batch * divide_up(tokens, 32), 1, 1), {"BLOCK": 32, "ARCH": gpu.arch}
+        grid, constants = (batch * cdiv(tokens, 32), 1, 1), {"BLOCK": 32, "ARCH": gpu.arch}
         return Launch(kernel, grid, 4, own | {"tokens": tokens}, constants)
 
     strides, texts = tuple(map(Wide, attention.strides)), attention.shape[1]
@@ -180,9 +180,9 @@ def merge_tokens(gpu: Gpu, out: Operand, visual: Operand, targets: Operand) -> P
         "visual_strides": _in_runs(visual, run),
         "tokens": tokens,
         "runs": width // run,
-        "blocks": divide_up(width, _MERGE_BLOCK),
+        "blocks": cdiv(width, _MERGE_BLOCK),
     }
-    grid = (batch * tokens * divide_up(width, _MERGE_BLOCK), 1, 1)
+    grid = (batch * tokens * cdiv(width, _MERGE_BLOCK), 1, 1)
     constants = {"BLOCK": _MERGE_BLOCK, "RUN": run, "ARCH": gpu.arch}
     # One warp finds members with no barrier, but spills before Hopper.
     return Plan([Launch(merge_kernel, grid, 1 if gpu.arch >= 90 else 2, arguments, constants)])

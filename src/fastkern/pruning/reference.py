@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastkern.runtime import autocast
-from fastkern.runtime.precision import widened
+from fastkern.runtime.precision import upcast
 
 NO_RANK = -1
 """The rank of a matrix that holds NaN or inf."""
@@ -115,7 +115,7 @@ def merge_tokens(visual: Tensor, targets: Tensor) -> Tensor:
     batch, tokens, width = visual.shape
     starts = (tokens + 1) * torch.arange(batch, device=visual.device)[:, None]
     # Each item's first row takes what is dropped.
-    rows = widened(visual.flatten(0, 1))
+    rows = upcast(visual.flatten(0, 1))
     sums = rows.new_full((batch * (tokens + 1), width), -0.0)
     sums.index_add_(0, (starts + targets - DROPPED).flatten(), rows)
     return sums.view(batch, tokens + 1, width)[:, 1:].to(visual.dtype)

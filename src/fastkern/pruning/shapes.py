@@ -10,11 +10,11 @@ from torch import Tensor
 from fastkern.runtime import checks
 from fastkern.runtime.checks import Output
 
-LEAST_RTOL = 1e-7
+MIN_RTOL = 1e-7
 """A Gram matrix in fp64 resolves no smaller singular value."""
 MATRIX_DTYPES = (*checks.FLOATS, torch.float64)
 INDEX_DTYPES = (torch.int64, torch.int32)
-MOST_ROWS = 2**31 - 1
+MAX_ROWS = 2**31 - 1
 
 
 def check_axes(name: str, tensor: Tensor, **axes: int | None) -> None:
@@ -49,8 +49,8 @@ def check_matrices(name: str, matrices: Tensor) -> None:
 
 def as_rtol(rtol: float | None) -> float:
     """The ops' form of it, in which 0 stands for the default."""
-    if rtol is not None and not LEAST_RTOL <= checks.as_scalar("rtol", "float", rtol) < 1:
-        raise ValueError(f"rtol must be at least {LEAST_RTOL} and below 1, got {rtol}")
+    if rtol is not None and not MIN_RTOL <= checks.as_scalar("rtol", "float", rtol) < 1:
+        raise ValueError(f"rtol must be at least {MIN_RTOL} and below 1, got {rtol}")
     return float(rtol or 0)
 
 
@@ -91,7 +91,7 @@ def assign_tokens(visual: Tensor, attention: Tensor, ranks: Tensor, *options: fl
     _check_dense("ranks", ranks, Output(shape[:1], torch.int64, device))
     for name, value in zip(("prune", "recycle", "center"), fractions, strict=True):
         as_fraction(f"{name}_fraction", value)
-    checks.as_count("neighbors", neighbors, least=1)
+    checks.as_count("neighbors", neighbors, min=1)
     return Output(shape, torch.int64, device)
 
 
@@ -113,6 +113,6 @@ def pack_varlen_batch(token_list: Sequence[Tensor]) -> Output:
         check_axes(name, tokens, length=None, width=first.shape[1] if i else None)
         checks.check_dtype(name, tokens, [first.dtype])
         checks.check_device(name, tokens, first.device)
-    if (rows := sum(tokens.shape[0] for tokens in token_list)) > MOST_ROWS:
-        raise ValueError(f"token_list must hold at most {MOST_ROWS} rows in all, got {rows}")
+    if (rows := sum(tokens.shape[0] for tokens in token_list)) > MAX_ROWS:
+        raise ValueError(f"token_list must hold at most {MAX_ROWS} rows in all, got {rows}")
     return Output((rows, first.shape[1]), first.dtype, first.device)

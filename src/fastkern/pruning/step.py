@@ -84,7 +84,7 @@ def prune_visual_tokens(
         shapes.as_fraction("prune_fraction", prune_fraction),
         shapes.as_fraction("recycle_fraction", recycle_fraction),
         shapes.as_fraction("center_fraction", center_fraction),
-        checks.as_count("neighbors", neighbors, least=1),
+        checks.as_count("neighbors", neighbors, min=1),
     )
     tolerance, attention = shapes.as_rtol(rtol), attention.detach()
     if attention.ndim == 4:

@@ -50,10 +50,10 @@ def as_scalar(name: str, kind: str, value: Any) -> Any:
     return convert(value)
 
 
-def as_count(name: str, value: Any, least: int, most: int = 2**63 - 1) -> int:
+def as_count(name: str, value: Any, min: int, max: int = 2**63 - 1) -> int:
     count: int = as_scalar(name, "int", value)
-    if not least <= count <= most:
-        bound = f"at least {least}" if count < least else f"at most {most}"
+    if not min <= count <= max:
+        bound = f"at least {min}" if count < min else f"at most {max}"
         raise ValueError(f"{name} must be {bound}, got {count}")
     return count
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -44,11 +44,17 @@ class Variant(NamedTuple):
         )
 
 
+def map_tuple(like: tuple[Any, ...], items: Iterable[Any]) -> tuple[Any, ...]:
+    """The items as a tuple with the field names of `like`, if it has any."""
+    made: tuple[Any, ...] = getattr(like, "_make", tuple)(items)
+    return made
+
+
 def _triton_type(value: Any) -> Any:
     if isinstance(value, Pointer):
         return _POINTER_TYPES[value.dtype]
     if isinstance(value, tuple):
-        return tuple(_triton_type(item) for item in value)
+        return map_tuple(value, map(_triton_type, value))
     if isinstance(value, float):
         return "fp32"
     if isinstance(value, Wide):
@@ -77,7 +83,8 @@ def parameters(launch: Launch) -> list[Pointer | int | float]:
 def _declare_constant(value: Any, path: tuple[int, ...], found: dict[tuple[int, ...], Any]) -> Any:
     """Triton takes a constant tuple leaf by leaf. Adds the leaves to `found`; returns the type."""
     if isinstance(value, tuple):
-        return tuple(_declare_constant(item, (*path, i), found) for i, item in enumerate(value))
+        kinds = (_declare_constant(item, (*path, i), found) for i, item in enumerate(value))
+        return map_tuple(value, kinds)
     found[path] = value
     return "constexpr"
 

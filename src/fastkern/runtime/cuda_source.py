@@ -51,7 +51,7 @@ def translation_unit(launch: Launch, arch: int) -> str:
         f"#define ARCH {arch}",
         f"#define BLOCK_THREADS {32 * launch.warps}",
         f"#define CLUSTER_BLOCKS {launch.cluster}",
-        f"#define BLOCKS_TOGETHER {launch.together}",
+        f"#define MIN_BLOCKS_PER_SM {launch.min_blocks_per_sm}",
         f"#define SHARED_BYTES {launch.shared_bytes}",
         '#include "device.cuh"',
         *(_constant(*item) for item in launch.constants.items()),

@@ -12,12 +12,18 @@ INLINE int warp_index() { return u32(thread_index()) >> 5; }
 // The same, in a way that shows the compiler that a warp's lanes branch together on it.
 INLINE int uniform_warp_index() { return shuffle_word(warp_index(), 0); }
 
+// CUDA's own are not constexpr, and would win over a template of the same name.
+namespace fastkern {
+template <class T, class U>
+constexpr auto min(T a, U b) { return a < b ? a : b; }
+template <class T, class U>
+constexpr auto max(T a, U b) { return a > b ? a : b; }
+}  // namespace fastkern
+#define min fastkern::min
+#define max fastkern::max
+
 template <class T>
-constexpr T least(T a, T b) { return a < b ? a : b; }
-template <class T>
-constexpr T most(T a, T b) { return a > b ? a : b; }
-template <class T>
-constexpr T divide_up(T count, int size) { return (count + size - 1) / size; }
+constexpr T cdiv(T count, int size) { return (count + size - 1) / size; }
 
 INLINE float shuffle_xor(float value, int mask) {
   return float_from(shuffle_word_xor(bits_of(value), mask));
@@ -48,7 +54,7 @@ template <class T, int N>
 struct Packed<T, N, true> : Words<N / 2> {};
 
 template <int N, class T>
-INLINE void widen(float* values, const Packed<T, N>& run) {
+INLINE void upcast(float* values, const Packed<T, N>& run) {
   FOR(i, N) {
     if constexpr (sizeof(T) == 4 || N == 1) values[i] = to_float(run[i]);
     else values[i] = half_of<T>(run[i / 2], i % 2);
@@ -57,7 +63,7 @@ INLINE void widen(float* values, const Packed<T, N>& run) {
 
 template <int N, class T>
 INLINE void load_floats(float* values, const T* address) {
-  widen<N, T>(values, load_as<Packed<T, N>>(address));
+  upcast<N, T>(values, load_as<Packed<T, N>>(address));
 }
 
 template <int N, class T>

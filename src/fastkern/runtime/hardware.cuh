@@ -8,7 +8,7 @@
 #else
 #define CLUSTER_SHAPE
 #endif
-#define KERNEL extern "C" __global__ CLUSTER_SHAPE __launch_bounds__(BLOCK_THREADS, BLOCKS_TOGETHER)
+#define KERNEL extern "C" __global__ CLUSTER_SHAPE __launch_bounds__(BLOCK_THREADS, MIN_BLOCKS_PER_SM)
 #define INLINE __forceinline__
 #define UNROLL _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")

@@ -18,11 +18,15 @@ class Axis(NamedTuple):
     """One per operand."""
 
 
-def divide_up(count: int, size: int) -> int:
+def cdiv(count: int, size: int) -> int:
     return -(-count // size)
 
 
-def power_of_two_above(count: int) -> int:
+divide_up = cdiv
+"""The released name."""
+
+
+def next_power_of_2(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 

@@ -125,9 +125,9 @@ class Launch:
     shared_bytes: int = 0
     """This and the following are for CUDA C++ alone."""
     cluster: int = 1
-    fewest_blocks: int | None = None
+    min_blocks: int | None = None
     """If given, the grid is cut to what the GPU holds at once, but not below this."""
-    together: int = 1
+    min_blocks_per_sm: int = 1
     """The compiler leaves a multiprocessor the registers for this many blocks."""
 
     @property

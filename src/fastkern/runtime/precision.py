@@ -3,6 +3,6 @@
 import torch
 
 
-def widened(x: torch.Tensor) -> torch.Tensor:
-    """In fp32, unless it is in float64: given that, a reference measures an op's error."""
+def upcast(x: torch.Tensor) -> torch.Tensor:
+    """Casts to fp32; float64 stays as it is."""
     return x if x.dtype == torch.float64 else x.float()

@@ -98,8 +98,8 @@ def encode_parameter(value: Pointer | int | float) -> tuple[int, int]:
 def _encode_launch(launch: Launch, device_index: int) -> bytes:
     function, threads, shared_bytes, resident_blocks = load(launch, device_index)
     x, y, z = launch.grid
-    if launch.fewest_blocks:
-        x = max(min(x, resident_blocks), launch.fewest_blocks)
+    if launch.min_blocks:
+        x = max(min(x, resident_blocks), launch.min_blocks)
     start_early = describe_gpu(device_index).overlaps_launches
     parameters = compiler.parameters(launch)
     words = [function, x, y, z, threads, shared_bytes, start_early, len(parameters)]

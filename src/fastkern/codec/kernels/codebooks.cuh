@@ -7,14 +7,14 @@ using Entry = Words<4>;
 // Shared memory serves 16-byte loads eight lanes at a time. With a copy for each of the eight,
 // random entries never meet in a bank. Two stages share a row, which makes it 256 bytes long.
 struct SharedCodebooks {
-  Entry slots[divide_up(STAGES, 2)][ENTRIES][2][COPIES];
+  Entry slots[cdiv(STAGES, 2)][ENTRIES][2][COPIES];
 
   // `read(entry)` counts entries through all stages. A block-wide barrier must follow.
   template <class Read>
   INLINE void fill(Read read) {
-    constexpr int COUNT = STAGES * ENTRIES, ROUNDS = divide_up(COUNT, THREADS);
+    constexpr int COUNT = STAGES * ENTRIES, ROUNDS = cdiv(COUNT, THREADS);
     Entry entries[ROUNDS];
-    FOR(round, ROUNDS) entries[round] = read(least(round * THREADS + thread_index(), COUNT - 1));
+    FOR(round, ROUNDS) entries[round] = read(min(round * THREADS + thread_index(), COUNT - 1));
     FOR(round, ROUNDS) {
       const u32 entry = round * THREADS + thread_index(), stage = entry / ENTRIES;
       if (entry >= COUNT) continue;

@@ -18,11 +18,11 @@ struct Stretch {
 
   // Words past the row's end repeat its last; none pairs with another or is stored.
   INLINE void fetch(const Arguments& a, u32 job) {
-    const u32 stretches = divide_up(u32(a.padded_width), WIDEST_BLOCK);
+    const u32 stretches = cdiv(u32(a.padded_width), WIDEST_BLOCK);
     row = job / stretches, start = job % stretches * WIDEST_BLOCK;
     const PackedRows packed(a, row);
     FOR(w, 2) {
-      const u32 word = least(start / WORD_COLUMNS + 2 * lane_index() + w, packed.row_words - 1);
+      const u32 word = min(start / WORD_COLUMNS + 2 * lane_index() + w, packed.row_words - 1);
       FOR(stage, STAGES) indices[w][stage] = load(packed.indices(stage, word));
       scales[w] = packed.scale(word).bits;
     }
@@ -46,7 +46,7 @@ INLINE Words<2> signed_pair(float, float low, float high, u32 signs) {
 // PAIRED rows have an even width and aligned, dense pairs.
 template <bool WHOLE>
 INLINE void restore(const Arguments& a, Shared& shared, const Stretch& stretch) {
-  const int lane = lane_index(), width = least(int(a.padded_width) - stretch.start, WIDEST_BLOCK);
+  const int lane = lane_index(), width = min(int(a.padded_width) - stretch.start, WIDEST_BLOCK);
   const auto block_at = [&](int column) {
     return WHOLE ? WIDEST_BLOCK : block_holding(column, width);
   };
@@ -88,7 +88,7 @@ INLINE void restore(const Arguments& a, Shared& shared, const Stretch& stretch) 
   u32 signs[32];
   FOR(i, 32) {
     const auto at = [&](int column, int size) {
-      return a.signs + (WHOLE ? column : least(column, int(a.width) - size));
+      return a.signs + (WHOLE ? column : min(column, int(a.width) - size));
     };
     const int column = first + 64 * i;
     if constexpr (PAIRED) signs[i] = load_as<u16>(at(column, 2));

@@ -5,7 +5,7 @@
 #include "butterflies.cuh"
 
 constexpr int SPAN = WIDTH / PARTS, VALUES = VECTORS * RUN, PER_WARP = 32 * VALUES;
-constexpr int TILE = WARPS * PER_WARP, SEGMENTS = most(SPAN / PER_WARP, 1);
+constexpr int TILE = WARPS * PER_WARP, SEGMENTS = max(SPAN / PER_WARP, 1);
 
 // The tensor cores widen 16-bit input and take its steps 1, 8 and 16, which spares two shuffles.
 constexpr bool USES_CORES = !TURNS && RUN == 8 && SPAN >= 32;
@@ -16,7 +16,7 @@ INLINE bool is_left(int distance) {
 
 // Elements count from `start`, which is a multiple of a power of two above them.
 INLINE bool exists(const Arguments& a, u64 start, u32 element) {
-  return TILE <= WIDTH || int(element) < int(least<i64>(a.rows * WIDTH - start, TILE));
+  return TILE <= WIDTH || int(element) < int(min<i64>(a.rows * WIDTH - start, TILE));
 }
 
 template <class Strides>
@@ -39,7 +39,7 @@ INLINE void accumulate(T, float* values, Run run, float sign, bool is_first) {
     FOR(i, 2) multiply(T{}, values + 4 * i, run[2 * i], run[2 * i + 1], hadamard);
   } else {
     float wide[RUN];
-    widen<RUN, T>(wide, run);
+    upcast<RUN, T>(wide, run);
     FOR(j, RUN) values[j] = is_first ? wide[j] : values[j] + sign * wide[j];
   }
 }
@@ -66,7 +66,7 @@ struct Tile {
 
   template <int N, bool PUT>
   INLINE void exchange(int warp, int element, float* values) {
-    constexpr int PIECE = least(N, 4);
+    constexpr int PIECE = min(N, 4);
     FOR(i, N / PIECE) {
       auto& place = reinterpret_cast<Vector<float, PIECE>&>(at(warp, element + i * PIECE));
       Vector<float, PIECE> piece;
@@ -98,7 +98,7 @@ struct Tile {
 
   // The steps between warps. Each warp takes its share of every segment of its span.
   INLINE void finish(const Arguments& a, i64 tile_start) {
-    constexpr int SHARE = VALUES / SEGMENTS, N = least(RUN, SHARE);
+    constexpr int SHARE = VALUES / SEGMENTS, N = min(RUN, SHARE);
     SEGMENTS > 1 ? sync_block() : sync_warp();
     const int first_warp = warp_index() / SEGMENTS * SEGMENTS;
     FOR(u, SHARE / N) {

@@ -22,8 +22,8 @@ struct Step {
   INLINE void fetch(const PackedRows& packed, int rows, int step) {
     const int in_row = (4 * step + lane_index() % 4) * WORDS;
     FOR(half, HALVES) {
-      const int row = least(8 * half + lane_index() / 4, rows - 1);
-      const u32 word = row * packed.row_words + least(in_row, packed.row_words - WORDS);
+      const int row = min(8 * half + lane_index() / 4, rows - 1);
+      const u32 word = row * packed.row_words + min(in_row, packed.row_words - WORDS);
       FOR(stage, STAGES) indices[half][stage] = load_as<Words<WORDS>>(packed.indices(stage, word));
       scales[half] = in_row < packed.row_words ? packed.scale(word).bits : 0;
     }
@@ -42,12 +42,12 @@ struct Step {
 
 INLINE void multiply_tile(const Arguments& a, Shared& shared, int first_row, int first_token) {
   const PackedRows packed(a, first_row);
-  const int steps = divide_up(packed.row_words, 4 * WORDS), rows = a.rows - first_row;
+  const int steps = cdiv(packed.row_words, 4 * WORDS), rows = a.rows - first_row;
   const Half* input = a.rotated + i64(first_token) * steps * 128 * WORDS + lane_index() * 8;
   // A ring that runs DEPTH indices ahead.
   Words<4> tokens[DEPTH][TOKEN_TILES];
   const auto fetch_tokens = [&](int step, int byte) {
-    const int vector = BYTES * least(step + byte / BYTES * WARPS, steps - 1) + byte % BYTES;
+    const int vector = BYTES * min(step + byte / BYTES * WARPS, steps - 1) + byte % BYTES;
     FOR(t, TOKEN_TILES) {
       tokens[byte % DEPTH][t] = load_as<Words<4>>(input + u32(BYTES * t * steps + vector) * 256);
     }
@@ -79,8 +79,8 @@ INLINE void multiply_tile(const Arguments& a, Shared& shared, int first_row, int
     }
   }
 
-  constexpr int ROUNDS = divide_up(TOKENS * ROWS, THREADS);
-  const int own_row = thread_index() % ROWS, row = least(first_row + own_row, int(a.rows) - 1);
+  constexpr int ROUNDS = cdiv(TOKENS * ROWS, THREADS);
+  const int own_row = thread_index() % ROWS, row = min(first_row + own_row, int(a.rows) - 1);
   const auto own_token = [](int round) { return (round * THREADS + thread_index()) / ROWS; };
   const auto bias = static_cast<const Real*>(a.bias);
   const float scale = load(a.row_scales + row);
@@ -105,6 +105,6 @@ INLINE void multiply_tile(const Arguments& a, Shared& shared, int first_row, int
 
 KERNEL void gather_product(const Arguments a) {
   auto& shared = shared_memory<Shared>();
-  const int across = divide_up(int(a.tokens), TOKENS), first_row = block_index() / across * ROWS;
+  const int across = cdiv(int(a.tokens), TOKENS), first_row = block_index() / across * ROWS;
   multiply_tile(a, shared, first_row, block_index() % across * TOKENS);
 }

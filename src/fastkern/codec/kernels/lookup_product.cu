@@ -8,7 +8,7 @@
 #include "format.cuh"
 #include "rotation.cuh"
 
-constexpr int READERS = WARPS - BUILDERS, MOST_ROWS = 4096, SLICE_WORDS = SLICE / WORD_COLUMNS;
+constexpr int READERS = WARPS - BUILDERS, MAX_ROWS = 4096, SLICE_WORDS = SLICE / WORD_COLUMNS;
 
 // Vector 16 * chunk + 4 * word + byte lies at [entry][word / 2][4 * chunk + byte][word % 2].
 using Table = Half[ENTRIES][2][32][2];
@@ -19,8 +19,8 @@ struct Shared {
   SliceRotation rotation;
   // Pairs of rotated columns. A gap after each chunk spreads the builders' loads over the banks.
   u32 rotated[8 * 68];
-  float sums[MOST_ROWS];
-  float inbox[CLUSTER][MOST_ROWS / CLUSTER];
+  float sums[MAX_ROWS];
+  float inbox[CLUSTER][MAX_ROWS / CLUSTER];
   Mailbox mailbox;
 };
 
@@ -115,17 +115,17 @@ struct Tile {
   // What lies past the end repeats the last row or word. The tables are zero for such words.
   INLINE void fetch(const PackedRows& packed, int rows, u32 unit, int first_row) {
     const int start = unit / STAGES * SLICE_WORDS,
-              words = least(packed.row_words - start, SLICE_WORDS);
+              words = min(packed.row_words - start, SLICE_WORDS);
     const u32* stage = packed.indices(unit % STAGES, 0);
     FOR(row, 2) {
       const u32 first =
-          least(first_row + 8 * row + lane_index() / 4, rows - 1) * packed.row_words + start;
+          min(first_row + 8 * row + lane_index() / 4, rows - 1) * packed.row_words + start;
       FOR(half, 2) {
         if constexpr (WHOLE)
           indices[row][half] =
-              load_as<Words<4>>(stage + (first + least(4 * chunk_of(half), words - 4)));
+              load_as<Words<4>>(stage + (first + min(4 * chunk_of(half), words - 4)));
         else FOR(w, 4)
-          indices[row][half][w] = load(stage + (first + least(4 * chunk_of(half) + w, words - 1)));
+          indices[row][half][w] = load(stage + (first + min(4 * chunk_of(half) + w, words - 1)));
       }
       scales[row][0] = packed.scale(first).bits;
       if constexpr (STRADDLES) {
@@ -155,18 +155,18 @@ struct Tile {
 struct Share {
   int first, rows;
 
-  // The plan launches enough clusters that `rows` is at most MOST_ROWS.
+  // The plan launches enough clusters that `rows` is at most MAX_ROWS.
   INLINE explicit Share(u32 all_rows) {
-    const int each = 4 * divide_up(all_rows, 4 * (u32(block_count()) / CLUSTER));
+    const int each = 4 * cdiv(all_rows, 4 * (u32(block_count()) / CLUSTER));
     first = u32(block_index()) / CLUSTER * each;
-    rows = least(each, int(all_rows) - first);
+    rows = min(each, int(all_rows) - first);
   }
 
   INLINE static u32 rank() { return u32(block_index()) % CLUSTER; }
   INLINE static int own_row(u32 i) { return (i / 4 * CLUSTER + rank()) * 4 + i % 4; }
   INLINE int own_rows() const {
     return u32(rows) / (4 * CLUSTER) * 4 +
-           least(most(int(rows % (4u * CLUSTER) - 4 * rank()), 0), 4);
+           min(max(int(rows % (4u * CLUSTER) - 4 * rank()), 0), 4);
   }
 };
 
@@ -199,7 +199,7 @@ struct Units {
   u32 first, end;
 
   INLINE explicit Units(u32 padded_width) {
-    const u32 all = divide_up(padded_width, SLICE) * STAGES;
+    const u32 all = cdiv(padded_width, SLICE) * STAGES;
     first = Share::rank() * all / CLUSTER, end = (Share::rank() + 1) * all / CLUSTER;
   }
 };

@@ -5,10 +5,10 @@
 KERNEL void rotate_input(const Arguments a) {
   constexpr int BYTES = 4 * WORDS, BATCH = 8;
   auto& rotation = shared_memory<SliceRotation>();
-  const u32 slices = divide_up(int(a.padded_width), SLICE);
+  const u32 slices = cdiv(int(a.padded_width), SLICE);
   const u32 index = block_index() / slices, slice = block_index() % slices;
   // Tokens are padded to whole tiles by repeating the last.
-  const Real* row = a.x + locate(least<i64>(index, a.tokens - 1), a.sizes, a.x_strides);
+  const Real* row = a.x + locate(min<i64>(index, a.tokens - 1), a.sizes, a.x_strides);
   const Token<Real, DENSE> token{row, a.x_step, a.signs, int(a.width)};
 
   wait_for_predecessor();
@@ -18,7 +18,7 @@ KERNEL void rotate_input(const Arguments a) {
     constexpr int RUN = DENSE ? 8 : 1;
     float values[BATCH * RUN];
     FOR(i, BATCH) {
-      const int column = least(start + (i * THREADS + thread_index()) * RUN, token.width - RUN);
+      const int column = min(start + (i * THREADS + thread_index()) * RUN, token.width - RUN);
       load_floats<RUN>(values + i * RUN, row + column * (DENSE ? 1 : a.x_step));
     }
     return peak_of(values, peak);
@@ -33,7 +33,7 @@ KERNEL void rotate_input(const Arguments a) {
   // A rotation can raise the peak 46 times, which fp16 then still holds.
   const Normaliser<9> normaliser(rotation.peak());
   if (slice == 0 && thread_index() == 0) store(a.factors + index, normaliser.inverse());
-  const u32 steps = divide_up(int(a.padded_width), 32 * BYTES);
+  const u32 steps = cdiv(int(a.padded_width), 32 * BYTES);
   rotation.finish(slice, a.padded_width, normaliser.factor(), [&](u32 column, u32 pair) {
     // The order is [token / 8][step][a lane's index in the step][token % 8][lane % 4][8].
     const u32 vector = (slice * SLICE + column) / 8, step = vector / (4 * BYTES);

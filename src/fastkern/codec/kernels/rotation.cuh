@@ -20,7 +20,7 @@ struct Normaliser {
   u32 exponent;
 
   INLINE explicit Normaliser(u32 peak_bits)
-      : exponent(least(most(peak_bits >> 23, u32(BITS)) + 1 - BITS, 253u)) {}
+      : exponent(min(max(peak_bits >> 23, u32(BITS)) + 1 - BITS, 253u)) {}
   INLINE float factor() const { return float_from((254 - exponent) << 23); }
   INLINE float inverse() const { return float_from(exponent << 23); }
 };
@@ -28,7 +28,7 @@ struct Normaliser {
 // Non-negative floats compare as their bits do, with NaN on top.
 template <int N>
 INLINE u32 peak_of(const float (&values)[N], u32 peak = 0) {
-  FOR(i, N) peak = most(peak, bits_of(values[i]) & 0x7FFFFFFFu);
+  FOR(i, N) peak = max(peak, bits_of(values[i]) & 0x7FFFFFFFu);
   return peak;
 }
 
@@ -44,11 +44,11 @@ struct Token {
   INLINE void read(float (&values)[8], int column) const {
     Vector<i8, 8> flips;
     if constexpr (DENSE) {
-      load_floats<8>(values, first + least(column, width - 8));
-      flips = load_as<Vector<i8, 8>>(signs + least(column, width - 8));
+      load_floats<8>(values, first + min(column, width - 8));
+      flips = load_as<Vector<i8, 8>>(signs + min(column, width - 8));
     } else {
       FOR(j, 8) {
-        const int inside = least(column + j, width - 1);
+        const int inside = min(column + j, width - 1);
         values[j] = to_float(load(first + inside * step)), flips[j] = load(signs + inside);
       }
     }
@@ -66,7 +66,7 @@ struct SliceRotation {
   alignas(16) u32 peaks[4];
 
   INLINE static int stretch_width(int slice, int padded_width) {
-    return least(padded_width - slice / 2 * WIDEST_BLOCK, WIDEST_BLOCK);
+    return min(padded_width - slice / 2 * WIDEST_BLOCK, WIDEST_BLOCK);
   }
 
   // The steps within each quarter, and the one between two slices. Returns its thread's peak.
@@ -93,7 +93,7 @@ struct SliceRotation {
     peak = most_in_warp(peak);
     if (lane_index() == 0) peaks[warp_index() % 4] = peak;
   }
-  INLINE u32 peak() const { return most(most(peaks[0], peaks[1]), most(peaks[2], peaks[3])); }
+  INLINE u32 peak() const { return max(max(peaks[0], peaks[1]), max(peaks[2], peaks[3])); }
 
   // Calls `write(column, word)` with pairs of fp16 results, times `factor`.
   template <class Write>

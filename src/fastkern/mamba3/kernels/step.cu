@@ -18,7 +18,7 @@ INLINE float read(const T* first, int index) { return to_float(load(first + inde
 INLINE float read(const double* first, int index) { return load(first + index); }
 INLINE float read(const void*, int) { return 1; }
 
-INLINE float softplus(float x) { return most(x, 0.0f) + log1pf(expf(-fabsf(x))); }
+INLINE float softplus(float x) { return max(x, 0.0f) + log1pf(expf(-fabsf(x))); }
 INLINE float sigmoid(float x) { return inverse(1 + expf(-x)); }
 
 // A lane's values are in the order of their columns. Those past the end repeat column 0.
@@ -37,7 +37,7 @@ struct Rotation {
 
   INLINE Rotation(const float* cached, const Real* speeds, float delta) {
     FOR(p, PAIRS) {
-      const int pair = lane_index() * PAIRS + p, at = least(pair, ANGLES - 1);
+      const int pair = lane_index() * PAIRS + p, at = min(pair, ANGLES - 1);
       // In fp64, or each step would add the same rounding of 2π.
       double turns = read(cached, at) * (1 / TAU) + tanhf(read(speeds, at)) * delta * 0.5f;
       turns = pair < ANGLES ? turns - rint(turns) : 0;
@@ -83,11 +83,11 @@ KERNEL void step(const Arguments a) {
   auto& shared = shared_memory<Shared>();
   const i64 job = block_index(), sequence = u32(block_index()) / HEADS;
   const int head = u32(block_index()) % HEADS, first_row = warp_index() * ROWS;
-  const int own_row = first_row + lane_index() / 4, channel = least(own_row, HEADDIM - 1);
+  const int own_row = first_row + lane_index() / 4, channel = min(own_row, HEADDIM - 1);
   const Real* token = a.projected + sequence * a.token_step;
   const auto place = [&](int row, int i) {
     return a.ssm + job * (HEADDIM * D_STATE) +
-           (least(first_row + row, HEADDIM - 1) * D_STATE + column(i));
+           (min(first_row + row, HEADDIM - 1) * D_STATE + column(i));
   };
   const auto cached_key = [&](int rank) {
     return a.k + ((sequence * RANK + rank) * HEADS + head) * D_STATE;

@@ -56,7 +56,7 @@ class NeuronMamba3Mixer(Mamba3Mixer):
         **options: Any,
     ) -> None:
         _require_device(options.get("device"))
-        rank = checks.as_count("mimo_rank", mimo_rank, least=1)
+        rank = checks.as_count("mimo_rank", mimo_rank, min=1)
         is_mimo = rank > 1 if is_mimo is None else is_mimo
         chunk_size = max(64 // rank, 1) if chunk_size is None else chunk_size
         options |= {"mimo_rank": rank, "is_mimo": is_mimo, "chunk_size": chunk_size}

@@ -7,8 +7,8 @@ constexpr int TEAM = 4, DROPPED = -1;
 constexpr double FAR = 1e300;
 enum { NORM, POSITION, DENSITY, MERIT, CENTER_WEIGHT };
 
-INLINE double least_in_team(double value) {
-  FOR(bit, 2) value = least(value, shuffle_xor(value, 1 << bit));
+INLINE double min_in_team(double value) {
+  FOR(bit, 2) value = min(value, shuffle_xor(value, 1 << bit));
   return value;
 }
 
@@ -19,7 +19,7 @@ struct Clustering {
   INLINE double get(int which, int token) const { return load(work.vector(which) + token); }
   INLINE double dot(int i, int j) const { return load(work.row(j) + i); }
   INLINE double square_distance(int i, int j) const {
-    return most(get(NORM, i) + get(NORM, j) - 2 * dot(i, j), 0.0);
+    return max(get(NORM, i) + get(NORM, j) - 2 * dot(i, j), 0.0);
   }
   // Of two equal values, the one at the lower position wins.
   INLINE bool beats(int which, int j, int i) const {
@@ -37,7 +37,7 @@ struct Clustering {
   INLINE void for_each(Compute compute, Keep keep) const {
     ROLLED for (int first = warp_index() * 32 / TEAM; first < count; first += THREADS / TEAM) {
       const int i = first + lane_index() / TEAM;
-      const auto value = compute(least(i, count - 1));
+      const auto value = compute(min(i, count - 1));
       if (i < count && thread_index() % TEAM == 0) keep(i, value);
     }
     sync_block();
@@ -57,21 +57,21 @@ struct Clustering {
         if (j == i || square <= reached || square > nearest) return;
         ties = square == nearest ? ties + 1 : 1, nearest = square;
       });
-      reached = least_in_team(nearest);
-      const double taken = least(sum_across<TEAM>(nearest == reached ? ties : 0), left);
+      reached = min_in_team(nearest);
+      const double taken = min(sum_across<TEAM>(nearest == reached ? ties : 0), left);
       sum += taken * reached, left -= taken;
     }
-    return -sum / most(neighbors, 1);
+    return -sum / max(neighbors, 1);
   }
 
   INLINE double log_merit(int i) const {
     double nearest = FAR, farthest = 0;
     for_others([&](int j) {
       const double square = square_distance(i, j);
-      farthest = most(farthest, square);
-      if (beats(DENSITY, j, i)) nearest = least(nearest, square);
+      farthest = max(farthest, square);
+      if (beats(DENSITY, j, i)) nearest = min(nearest, square);
     });
-    return get(DENSITY, i) + log(least(least_in_team(nearest), -least_in_team(-farthest))) / 2;
+    return get(DENSITY, i) + log(min(min_in_team(nearest), -min_in_team(-farthest))) / 2;
   }
 
   // One over its length for a centre, and negative for the others.
@@ -90,7 +90,7 @@ struct Clustering {
       if (weight >= 0 && (loss < best || (loss == best && at < position)))
         best = loss, position = at;
     });
-    const double found = least_in_team(best == least_in_team(best) ? position : FAR);
+    const double found = min_in_team(best == min_in_team(best) ? position : FAR);
     return get(CENTER_WEIGHT, i) >= 0 ? get(POSITION, i) : found;
   }
 };
@@ -117,7 +117,7 @@ KERNEL void cluster(const Arguments a) {
     store<double>(c.work.vector(POSITION) + i, losers.position(i));
   }
   sync_block();
-  c.fill(DENSITY, [&](int i) { return c.log_density(i, least<i64>(a.neighbors, c.count - 1)); });
+  c.fill(DENSITY, [&](int i) { return c.log_density(i, min<i64>(a.neighbors, c.count - 1)); });
   c.fill(MERIT, [&](int i) { return c.log_merit(i); });
   c.fill(CENTER_WEIGHT, [&](int i) { return c.center_weight(i, losers.centers); });
   c.for_each([&](int i) { return c.center_of(i); }, assign);

@@ -13,7 +13,7 @@ struct GramTile {
   int item, top, left;
 
   INLINE explicit GramTile(int side) {
-    const u32 tiles = divide_up(side, TILE), block = block_index();
+    const u32 tiles = cdiv(side, TILE), block = block_index();
     item = block / (tiles * tiles), top = block / tiles % tiles * TILE, left = block % tiles * TILE;
   }
 
@@ -23,14 +23,14 @@ struct GramTile {
     if (left > top || top >= rows) return;
     const Real* firsts[4];
     FOR(i, 4)
-      firsts[i] = row_at(least((i < 2 ? top : left) + i % 2 * 8 + lane_index() / 4, rows - 1));
+      firsts[i] = row_at(min((i < 2 ? top : left) + i % 2 * 8 + lane_index() / 4, rows - 1));
 
     double sums[2][2][2] = {};
     ROLLED for (i64 start = 4 * RUN * warp_index(); start < length; start += 4 * RUN * WARPS) {
       const i64 first = start + lane_index() % 4;
       Real values[RUN][4];
       FOR(k, RUN) FOR(i, 4)
-        values[k][i] = load(firsts[i] + least(first + 4 * k, length - 1) * step);
+        values[k][i] = load(firsts[i] + min(first + 4 * k, length - 1) * step);
       FOR(k, RUN) {
         double wide[4];
         FOR(i, 4) wide[i] = first + 4 * k < length ? to_double(values[k][i]) : 0;

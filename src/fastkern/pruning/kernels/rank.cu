@@ -38,7 +38,7 @@ struct Corner {
     sync_block();
     double square_norm = 0;
     FOR(j, N) square_norm += x[column(j)] * x[column(j)];
-    const Reflection reflection(sum_across<GRID>(square_norm), x[most(pivot - 1, 0)]);
+    const Reflection reflection(sum_across<GRID>(square_norm), x[max(pivot - 1, 0)]);
     const auto v = [&](int i) {
       return reflection.scale * (x[i] + (i == pivot - 1 ? reflection.shift : 0));
     };
@@ -62,14 +62,14 @@ struct Corner {
 
   template <int N>
   INLINE void reduce(Shared& shared, const Work& work, int side) {
-    ROLLED for (int pivot = least(side, N * GRID) - 1; pivot >= (N - 1) * GRID; pivot--)
+    ROLLED for (int pivot = min(side, N * GRID) - 1; pivot >= (N - 1) * GRID; pivot--)
       step<N>(shared, work, pivot);
     if constexpr (N > 1) reduce<N - 1>(shared, work, side);
   }
 };
 
 INLINE void tridiagonalize(Shared& shared, const Work& work) {
-  const int side = least<i64>(work.side, SIDE);
+  const int side = min<i64>(work.side, SIDE);
   Corner corner;
   FOR(i, TILES) FOR(j, TILES) {
     const bool is_inside = corner.row(i) < side && corner.column(j) < side;
@@ -104,9 +104,9 @@ INLINE double peak_of(const Work& work) {
   double peak = 0, fault = 0;
   for (int i = lane_index(); i < 2 * work.side; i += 32) {
     const double entry = load(work.vector(DIAGONAL) + i);
-    peak = most(peak, entry), fault += entry - entry;
+    peak = max(peak, entry), fault += entry - entry;
   }
-  FOR(bit, 5) peak = most(peak, shuffle_xor(peak, 1 << bit));
+  FOR(bit, 5) peak = max(peak, shuffle_xor(peak, 1 << bit));
   return peak + sum_across<32>(fault);
 }
 
@@ -139,7 +139,7 @@ KERNEL void rank(const Arguments a) {
   }
   tridiagonalize(shared, work);
   const int found =
-      rank_of(shared, work, a.rtol ? a.rtol : most<double>(rows, a.columns) * 0x1p-23);
+      rank_of(shared, work, a.rtol ? a.rtol : max<double>(rows, a.columns) * 0x1p-23);
   i64* out = a.out + locate(block_index(), a.sizes, a.out_strides);
   if (thread_index() == 0) store<i64>(out, a.real_rows && !rows ? NO_RANK : found);
 }

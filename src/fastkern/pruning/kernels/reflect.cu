@@ -3,7 +3,7 @@
 #include "householder.cuh"
 
 KERNEL void reflect(const Arguments a) {
-  const int pivot = a.pivot, blocks = divide_up(pivot, WARPS), turn = pivot % 2;
+  const int pivot = a.pivot, blocks = cdiv(pivot, WARPS), turn = pivot % 2;
   const int row = block_index() % blocks * WARPS + warp_index();
   const Work work(a, block_index() / blocks);
   wait_for_predecessor();
