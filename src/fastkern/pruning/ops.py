@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from fastkern.pruning import planning, reference, shapes
+from fastkern.pruning import checks as shapes
+from fastkern.pruning import planning, reference
 from fastkern.runtime import checks
 from fastkern.runtime.op import define
 

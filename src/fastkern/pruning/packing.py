@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from fastkern.pruning import reference, shapes
+from fastkern.pruning import checks as shapes
+from fastkern.pruning import reference
 from fastkern.runtime import checks, direct, routing
 from fastkern.runtime.plan import Launch, Pointer
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from fastkern.pruning import shapes
+from fastkern.pruning import checks as shapes
 from fastkern.pruning.ops import ASSIGN, MERGE, ranks_of
 from fastkern.runtime import checks
 

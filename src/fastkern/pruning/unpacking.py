@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from fastkern.pruning import shapes
+from fastkern.pruning import checks as shapes
 from fastkern.runtime import checks
 
 
