@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from fastkern.layout import folding, moves, reference, shapes
+from fastkern.layout import checks, reference
+from fastkern.layout.planning import folding, moves
 from fastkern.runtime.op import define
 
-_define = partial(define, shapes, reference)
+_define = partial(define, checks, reference)
 _TRANSPOSE = _define(moves.ndhwc_to_ncdhw, x="Tensor")
 _TRANSPOSE_BIAS = _define(moves.ndhwc_to_ncdhw_bias, x="Tensor", bias="Tensor")
 _TRANSPOSE_ADD = _define(

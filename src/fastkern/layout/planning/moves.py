@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from fastkern.layout.planning.tiling import plan_moves
+from fastkern.layout.planning.views import Move, View
 from fastkern.layout.reference import fp32_reciprocal
-from fastkern.layout.tiling import plan_moves
-from fastkern.layout.views import Move, View
 from fastkern.runtime.plan import Gpu, Operand, Plan
 
 _TO_CHANNELS_FIRST = (0, 4, 1, 2, 3)
@@ -40,15 +40,15 @@ def ncdhw_to_blc(gpu: Gpu, out: Operand, x: Operand) -> Plan:
 
 def ncdhw_quantize_fp8_static_ndhwc(gpu: Gpu, out: Operand, x: Operand, scale: float) -> Plan:
     source = View.of(x).permute(_TO_CHANNELS_LAST)
-    return plan_moves(gpu, Move(View.of(out), source, factor=fp32_reciprocal(scale)))
+    return plan_moves(gpu, Move(View.of(out), source, multiplier=fp32_reciprocal(scale)))
 
 
 def upsample2x_quantize_fp8_static_nhwc(gpu: Gpu, out: Operand, x: Operand, scale: float) -> Plan:
     source = View.of(x).permute((0, 2, 3, 1))
     batch, down, right, channel = out.strides
     corners = View(out, source.shape, (batch, 2 * down, 2 * right, channel))
-    copies = (right, down, down + right)
-    return plan_moves(gpu, Move(corners, source, factor=fp32_reciprocal(scale), copies=copies))
+    move = Move(corners, source, multiplier=fp32_reciprocal(scale))
+    return plan_moves(gpu, move._replace(copy_offsets=(right, down, down + right)))
 
 
 def pack_causal_cache3_nhwc(gpu: Gpu, out: Operand, previous: Operand, current: Operand) -> Plan:

@@ -1,0 +1,1 @@
+"""The layout kernels. All modules but `arguments` import Triton."""
