@@ -7,6 +7,7 @@ from tests.codec.support import DEFINITIONS, packed
 from tests.machine_code import check_plan, every_gpu
 
 
+@pytest.mark.slow
 @every_gpu
 @pytest.mark.parametrize(
     ("stages", "dtype", "columns"), [(2, torch.bfloat16, 577), (4, torch.float16, 8192)]
@@ -18,6 +19,7 @@ def test_packed_ops(gpu, stages, dtype, columns):
     check_plan(DEFINITIONS["packed_linear"], gpu, x, *weight, None)
 
 
+@pytest.mark.slow
 @every_gpu
 @pytest.mark.parametrize(
     ("width", "dtype"), [(2, torch.float16), (4096, torch.bfloat16), (32768, torch.float32)]

@@ -70,13 +70,14 @@ def test_seeded_and_independent_of_global_state(device):
     assert torch.equal(torch.get_rng_state(), state)
 
 
-def test_pieces_join_as_one(monkeypatch):
+def test_chunks_join_as_one(monkeypatch):
     weight = torch.randn(150, 96)
     whole = restored(weight)
     monkeypatch.setattr(encoder, "_CPU_WEIGHTS_AT_ONCE", 1)
     assert relative_error(restored(weight), whole) < 1e-4
 
 
+@pytest.mark.slow
 def test_training_improves_on_kmeans():
     weight = torch.randn(16, 2048)
     books = (codec.train_codebooks(2, rounds=n, samples=8192, progress=False) for n in (0, 6))

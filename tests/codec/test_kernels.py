@@ -4,13 +4,18 @@ import pytest
 import torch
 
 from benchmarks.cases import codec_truth
-from fastkern.codec import hadamard, products
 from fastkern.codec.ops import PACKED_LINEAR
+from fastkern.codec.planning import hadamard, products
 from tests.backends import interpreter
 from tests.codec.support import DEFINITIONS, HALVES, assert_close, assert_product, call, packed
 from tests.machine_code import A100
 
 FLOATS = [*HALVES, torch.float32]
+
+
+def slow(*values):
+    """Each distinct kernel costs the emulator a build."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def strided(tensor):
@@ -19,7 +24,7 @@ def strided(tensor):
     return buffer[..., 1::2].copy_(tensor)
 
 
-@pytest.mark.parametrize("stages", [2, 3, 4])
+@pytest.mark.parametrize("stages", [slow(2), 3, slow(4)])
 def test_decode(backend, stages):
     stored = packed(71, 2048, stages, backend.device)[:3]
     found = backend.call("decode", *stored)
@@ -39,18 +44,19 @@ def check_fwht(backend, x, out=None):
     assert_close(found, codec_truth.hadamard(x), x.dtype)
 
 
-@pytest.mark.parametrize("power", range(16))
-@pytest.mark.parametrize("form", [0, 1], ids=["few rows", "many rows"])
-def test_fwht(backend, monkeypatch, power, form):
-    forms = hadamard.forms
-    monkeypatch.setattr(hadamard, "forms", lambda *sizes: [forms(*sizes)[form]])
-    dtypes = FLOATS if backend.device == "cuda" else [FLOATS[(power + form) % 3]]
+@pytest.mark.parametrize("power", [n if n in (6, 12) else slow(n) for n in range(16)])
+@pytest.mark.parametrize("config", [0, 1], ids=["few rows", "many rows"])
+def test_fwht(backend, monkeypatch, power, config):
+    configs = hadamard.configs
+    monkeypatch.setattr(hadamard, "configs", lambda *sizes: [configs(*sizes)[config]])
+    dtypes = FLOATS if backend.device == "cuda" else [FLOATS[(power + config) % 3]]
     for dtype in dtypes:
-        # A row count of its own keeps the other form's program from being replayed.
-        check_fwht(backend, torch.randn(3 + 2 * form, 2**power, device=backend.device).to(dtype))
+        # A row count of its own keeps the other config's program from being replayed.
+        x = torch.randn(3 + 2 * config, 2**power, device=backend.device)
+        check_fwht(backend, x.to(dtype))
 
 
-@pytest.mark.parametrize("width", [4, 512, 4096])
+@pytest.mark.parametrize("width", [slow(4), 512, slow(4096)])
 def test_fwht_takes_any_strides(backend, width):
     x = torch.randn(3, 2, width, device=backend.device).half()
     check_fwht(backend, x.transpose(0, 1))
@@ -76,8 +82,8 @@ def test_fwht_keeps_nan_to_its_row_and_sums_in_fp32(backend):
     ("stages", "dtype", "shapes"),
     [
         (2, torch.float16, [(3, 8), (35, 576), (2, 5120), (3, 2040)]),
-        (3, torch.bfloat16, [(1, 1), (5, 2049), (3, 4095)]),
-        (4, torch.float32, [(2, 11008)]),
+        slow(3, torch.bfloat16, [(1, 1), (5, 2049), (3, 4095)]),
+        slow(4, torch.float32, [(2, 11008)]),
     ],
 )
 def test_dequantize(backend, stages, dtype, shapes):
@@ -96,11 +102,11 @@ def check_product(backend, x, weight, bias=None, out=None):
     ("stages", "dtype", "rows", "columns"),
     [
         (2, torch.float16, 1100, 128),
-        (2, torch.float16, 37, 13),
+        slow(2, torch.float16, 37, 13),
         (3, torch.bfloat16, 70, 576),
-        (3, torch.float16, 35, 3200),
-        (4, torch.float16, 33, 8192),
-        (4, torch.bfloat16, 21, 11001),
+        slow(3, torch.float16, 35, 3200),
+        slow(4, torch.float16, 33, 8192),
+        slow(4, torch.bfloat16, 21, 11001),
     ],
 )
 def test_product_of_one_token(backend, stages, dtype, rows, columns):
@@ -108,6 +114,7 @@ def test_product_of_one_token(backend, stages, dtype, rows, columns):
     check_product(backend, x, packed(rows, columns, stages, backend.device), bias)
 
 
+@pytest.mark.slow
 def test_product_with_more_rows_than_the_resident_clusters_take(backend):
     rows = 300_001 if backend.device == "cuda" else 8201
     x = torch.randn(1, 128, device=backend.device).half()
@@ -117,10 +124,10 @@ def test_product_with_more_rows_than_the_resident_clusters_take(backend):
 @pytest.mark.parametrize(
     ("stages", "dtype", "tokens", "rows", "columns"),
     [
-        (2, torch.float16, 2, 37, 13),
-        (2, torch.float16, 8, 20, 2304),
+        slow(2, torch.float16, 2, 37, 13),
+        slow(2, torch.float16, 8, 20, 2304),
         (3, torch.bfloat16, 13, 33, 576),
-        (4, torch.float16, 35, 17, 2100),
+        slow(4, torch.float16, 35, 17, 2100),
     ],
 )
 def test_product_of_a_few_tokens(backend, stages, dtype, tokens, rows, columns):
@@ -129,19 +136,21 @@ def test_product_of_a_few_tokens(backend, stages, dtype, tokens, rows, columns):
     check_product(backend, x, packed(rows, columns, stages, backend.device), bias)
 
 
+@pytest.mark.slow
 def test_product_with_the_tile_of_tall_layers(backend, monkeypatch):
     monkeypatch.setattr(products, "gather_tile", lambda *_: products.GatherTile(2, 2))
     x = torch.randn(19, 1200, device=backend.device).half()
     check_product(backend, x, packed(67, 1200, 4, backend.device))
 
 
-@pytest.mark.parametrize("shape", [(1, 1), (3, 2)])
+@pytest.mark.parametrize("shape", [slow((1, 1)), (3, 2)])
 def test_product_takes_any_strides(backend, shape):
     x = strided(torch.randn(*shape, 96, device=backend.device).half()).transpose(0, 1)
     bias, out = (strided(x.new_ones(*size, 40)) for size in ((), x.shape[:-1]))
     check_product(backend, x, packed(40, 96, 2, backend.device), bias, out)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tokens", [1, 4])
 @pytest.mark.parametrize(("dtype", "size"), [(torch.float16, 6e4), (torch.bfloat16, 1e30)])
 def test_product_keeps_the_range_of_its_dtype(backend, tokens, dtype, size):
@@ -159,6 +168,7 @@ def test_product_keeps_nan_to_its_token(backend):
     assert found.isnan().sum(1).tolist() == [0, 40, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gpu", [A100, A100._replace(arch=89, shared_bytes=99 * 1024)])
 def test_gpus_without_clusters_or_with_little_shared_memory(gpu):
     weight, x = packed(20, 160, 4, "cpu"), torch.randn(1, 160).half()

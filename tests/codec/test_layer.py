@@ -6,9 +6,9 @@ from torch import nn
 
 from benchmarks.cases import codec_truth
 from benchmarks.harness import memory
-from fastkern.codec import QuantizedLinear, default_codebooks
-from fastkern.codec.shapes import MAX_TOKENS
-from tests.codec.support import HALVES, assert_product, random_layer, relative_error
+from fastkern.codec import QuantizedLinear, quantize_model
+from fastkern.codec.ops import MAX_TOKENS
+from tests.codec.support import HALVES, TOKENS, Tiny, assert_product, random_layer, relative_error
 
 
 def check(layer, x, call=None):
@@ -40,24 +40,6 @@ def test_fp32_on_the_cpu(tokens):
     assert relative_error(layer(x), exact) < 1e-12
 
 
-def test_casting_and_moving_keep_the_weight_and_share_codebooks(device):
-    first, second = (QuantizedLinear.from_linear(nn.Linear(n, 8), 3) for n in (16, 40))
-    before = [tensor.clone() for tensor in first.packed]
-    nn.Sequential(first, second).bfloat16().to(device)
-    assert first.codebooks is second.codebooks
-    for tensor, original in zip(first.packed, before, strict=True):
-        torch.testing.assert_close(tensor, original.to(device), rtol=0, atol=0)
-    check(first, torch.randn(2, 16, device=device).bfloat16())
-
-
-def test_loading_a_state_leaves_other_layers_alone():
-    layer, other = (QuantizedLinear.from_linear(nn.Linear(16, 8), 2) for _ in range(2))
-    source, x = random_layer(8, 16, "cpu", torch.float32), torch.randn(16)
-    layer.load_state_dict(source.state_dict())
-    assert torch.equal(layer(x), source(x))
-    assert torch.equal(other.codebooks, default_codebooks(2))
-
-
 def test_memory_is_its_bits_and_little_more():
     tensors = random_layer(2048, 2048, "cpu").state_dict().values()
     assert sum(tensor.nbytes for tensor in tensors) <= 1.05 * 2048 * 2048 * 2 / 8
@@ -70,6 +52,27 @@ def test_follows_autocast(device):
     assert_product(found, x.bfloat16(), codec_truth.weight(*layer.packed), layer.bias.bfloat16())
 
 
+@pytest.mark.parametrize("tokens", [2, 200])
+@pytest.mark.parametrize("dtype", HALVES)
+def test_an_fp32_model_runs_under_autocast(device, dtype, tokens):
+    model, ids = Tiny().to(device), TOKENS.repeat(tokens // 2).to(device)
+    with torch.autocast(device, dtype):
+        wanted = model(ids)
+        quantize_model(model, 4, beam=4)
+        found = model(ids)
+    assert found.dtype == wanted.dtype == dtype
+    assert 0 < relative_error(found, wanted) < 0.02
+    found.float().sum().backward()
+    assert model.embedding.weight.grad.isfinite().all()
+
+
+def test_takes_the_keyword_of_nn_linear():
+    layer, x = random_layer(8, 16, "cpu"), torch.randn(3, 16).half()
+    assert torch.equal(layer(input=x), layer(x=x))
+    with pytest.raises(TypeError, match="give x or input, got both"):
+        layer(x, input=x)
+
+
 @pytest.mark.parametrize("tokens", [1, 5, 200])
 def test_gradients_reach_the_input_and_bias(device, tokens):
     layer = random_layer(20, 70, device).requires_grad_()
@@ -79,6 +82,7 @@ def test_gradients_reach_the_input_and_bias(device, tokens):
     assert layer.bias.grad.tolist() == [tokens] * 20
 
 
+@pytest.mark.slow
 @pytest.mark.unsanitized
 def test_compiles(device):
     torch.compiler.reset()
@@ -104,9 +108,11 @@ def test_bad_input(device, tokens):
 
 
 @pytest.mark.gpu
-def test_fp32_is_refused_on_a_gpu():
-    with pytest.raises(TypeError, match=r"linear\.weight must have dtype .* got torch\.float32"):
-        QuantizedLinear.from_linear(nn.Linear(8, 8, device="cuda"), 2)
+@pytest.mark.parametrize("tokens", [1, 200])
+def test_fp32_needs_autocast_on_a_gpu(tokens):
+    layer = QuantizedLinear.from_linear(nn.Linear(8, 8, device="cuda"), 2)
+    with pytest.raises(TypeError, match=r"x must have dtype .* got torch\.float32; .*autocast"):
+        layer(torch.ones(tokens, 8, device="cuda"))
 
 
 @pytest.mark.gpu

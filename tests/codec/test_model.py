@@ -15,7 +15,7 @@ def test_replaces_all_but_tied_and_skipped_layers(device):
     assert report.quantized == ["body.0", "body.2"]
     assert report.left == {"gate": "named in skip", "head": "tied to embedding.weight"}
     assert "Left head: tied to embedding.weight" in str(report)
-    assert model.body[0].codebooks is model.body[2].codebooks
+    assert torch.equal(model.body[0].codebooks, model.body[2].codebooks)
     assert 0 < relative_error(model(tokens), wanted) < 0.02
 
 

@@ -32,6 +32,7 @@ def test_gradients(device):
     assert_close(scales.grad, wanted.sum(1, keepdim=True), torch.float16, noise=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.unsanitized
 def test_compiles_with_dynamic_shapes(device):
     def rotated_rows(*stored):

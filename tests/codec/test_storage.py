@@ -44,8 +44,20 @@ def test_round_trip(device, path):
     assert codec.load(fresh, str(path)) is fresh
     assert torch.equal(fresh(TOKENS.to(device)), model(TOKENS.to(device)))
     assert fresh.head.weight is fresh.embedding.weight
-    assert fresh.body[0].codebooks is fresh.body[2].codebooks
+    assert fresh.body[0].codebooks.data_ptr() != fresh.body[2].codebooks.data_ptr()
     assert sum(name.endswith("codebooks") for name in load_file(path)) == 1
+
+
+def test_only_equal_codebooks_are_stored_once(path):
+    model = Tiny()
+    codec.quantize_model(model, 2, beam=1)
+    model.body[2].codebooks.neg_()
+    codec.save(model, path)
+    stored = {name for name in load_file(path) if name.endswith("codebooks")}
+    assert stored == {"body.0.codebooks", "body.2.codebooks"}
+    torch.testing.assert_close(
+        codec.load(Tiny(), path).state_dict(), model.state_dict(), rtol=0, atol=0
+    )
 
 
 def test_version_1_keeps_its_meaning():

@@ -3,20 +3,22 @@
 import pytest
 import torch
 
-from fastkern.pruning import ops, packing
+from fastkern.pruning import ops, packing, step
 from tests.machine_code import check_launch, check_plan, every_gpu
 
 
+@pytest.mark.slow
 @every_gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_ops(gpu, dtype):
     tokens, order = torch.empty(2, 40, 768, dtype=dtype), torch.zeros(2, 40, dtype=torch.int64)
-    check_plan(ops.RANK, gpu, tokens, 0.0, None)
-    check_plan(ops.SCORES, gpu, tokens, tokens, order)
-    check_plan(ops.ASSIGN, gpu, tokens, tokens.mT, order[0, :2], 0.5, 0.5, 0.5, 5)
-    check_plan(ops.MERGE, gpu, tokens, order)
+    check_plan(ops.MATRIX_RANK, gpu, tokens, 0.0, None)
+    check_plan(ops.SPARSE_VISION_ATTN, gpu, tokens, tokens, order)
+    check_plan(step.ASSIGN_TOKENS, gpu, tokens, tokens.mT, order[0, :2], 0.5, 0.5, 0.5, 5)
+    check_plan(step.MERGE_TOKENS, gpu, tokens, order)
 
 
+@pytest.mark.slow
 @every_gpu
 @pytest.mark.parametrize(("unit", "capacity"), [(16, 16), (1, 1000)])
 def test_packing(gpu, unit, capacity):

@@ -10,8 +10,8 @@ def check(A, rtol=None):
     """Far stricter than the promise, which allows 1% around the threshold."""
     found = sketch_rank(A, rtol=rtol)
     assert (found.shape, found.dtype) == (A.shape[:-2], torch.int64)
-    least, most = (pruning_truth.rank(A, rtol, margin) for margin in (1.001, 0.999))
-    assert ((least <= found) & (found <= most)).all(), (found, least)
+    low, high = (pruning_truth.rank(A, rtol, margin) for margin in (1.001, 0.999))
+    assert ((low <= found) & (found <= high)).all(), (found, low)
     return found
 
 

@@ -3,7 +3,8 @@ import torch
 
 from benchmarks.cases import pruning_truth
 from benchmarks.harness import errors
-from fastkern.pruning import planning, sparse_vision_attn
+from fastkern.pruning import sparse_vision_attn
+from fastkern.pruning.planning import scores
 
 
 def make(device, dtype, batch, patches, kept, texts, width):
@@ -20,8 +21,8 @@ def check(*inputs, **options):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("tile", range(3))
 def test_every_tile(backend_device, monkeypatch, dtype, tile):
-    tiles = planning.score_tiles
-    monkeypatch.setattr(planning, "score_tiles", lambda *sizes: [sorted(tiles(*sizes))[tile]])
+    tiles = scores.score_tiles
+    monkeypatch.setattr(scores, "score_tiles", lambda *sizes: [sorted(tiles(*sizes))[tile]])
     # Sizes of its own keep another tile's program from being replayed.
     check(*make(backend_device, dtype, 2, 50, 33 + tile, 19, 776))
 
@@ -61,6 +62,7 @@ def test_an_index_outside_the_patches(backend_device, request, use_triton, index
             sparse_vision_attn(patches, text, kept, use_triton)
 
 
+@pytest.mark.slow
 @pytest.mark.unsanitized
 def test_compiles_and_has_gradients(device):
     *tokens, kept = make(device, torch.float32, 2, 9, 12, 5, 8)

@@ -10,11 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from fastkern.codec import reference, shapes
+from fastkern.codec import checks, reference
 from fastkern.codec.codebooks import default_codebooks
 from fastkern.codec.format import D_SUB, ENTRIES, GROUP, ROW_MULTIPLE, padded_width, stages_for
 from fastkern.codec.search import DEFAULT_BEAM, beam_search
-from fastkern.runtime import checks
+from fastkern.runtime import autocast
+from fastkern.runtime.checks import FLOATS, as_count, check_dtype, check_is_tensor, check_shape
 
 # This many padded rows always end at the end of a group.
 _ROW_UNIT = GROUP // ROW_MULTIPLE
@@ -23,36 +24,44 @@ _QUIET_SECONDS = 1
 
 
 class PackedWeight(NamedTuple):
-    """A weight `(rows, columns)`. `decode` of the first three gives its padded, rotated rows."""
+    """A weight `(rows, columns)` at S bits. `decode` of the first three gives its rotated rows.
+
+    Rows are padded to a multiple of 32 columns, and all of them to N weights, which 2048 divides.
+
+    Attributes:
+        codebooks: fp16 `(S, 256, 8)`.
+        indices: uint8 `(S, N / 8)`: each stage's entry for each 8 weights.
+        scales: fp16 `(N / 2048, 1)`: multiplies each 2048 weights.
+        row_scales: fp32 `(rows,)`: multiplies each decoded row.
+        signs: int8 `(columns,)`: the rotation's, each 1 or -1.
+    """
 
     codebooks: Tensor
     indices: Tensor
     scales: Tensor
     row_scales: Tensor
-    """fp32 `(rows,)`: multiplies each decoded row."""
     signs: Tensor
-    """int8 `(columns,)`: the rotation's."""
 
 
 def _ratio(numerator: Tensor, denominator: Tensor) -> Tensor:
     return torch.where(denominator != 0, numerator / denominator, 0)
 
 
-def _row_pieces(weight: Tensor) -> tuple[Tensor, ...]:
+def _row_chunks(weight: Tensor) -> tuple[Tensor, ...]:
     at_once = _CPU_WEIGHTS_AT_ONCE if weight.is_cpu else _WEIGHTS_AT_ONCE
     units = max(at_once // (_ROW_UNIT * padded_width(weight.shape[1])), 1)
     return torch.split(weight.detach(), units * _ROW_UNIT)
 
 
 def check_weight(name: str, weight: Tensor) -> None:
-    checks.check_is_tensor(name, weight)
-    checks.check_dtype(name, weight, checks.FLOATS)
+    check_is_tensor(name, weight)
+    check_dtype(name, weight, FLOATS)
     if weight.ndim != 2:
         raise ValueError(f"{name} must have shape (rows, columns), got {tuple(weight.shape)}")
-    shapes.check_features(name, *weight.shape)
+    checks.check_features(name, *weight.shape)
     if weight.is_meta:
         raise ValueError(f"{name} must hold values, got a tensor on the meta device")
-    if bad := sum(int((~rows.isfinite()).sum()) for rows in _row_pieces(weight)):
+    if bad := sum(int((~rows.isfinite()).sum()) for rows in _row_chunks(weight)):
         raise ValueError(f"{name} must be finite, got {bad} NaN or infinite values")
 
 
@@ -67,12 +76,12 @@ class Encoder:
     def __init__(self, bits: int, codebooks: Tensor | None, beam: int, seed: int) -> None:
         stages = stages_for(bits)
         self.codebooks = default_codebooks(bits) if codebooks is None else codebooks
-        checks.check_is_tensor("codebooks", self.codebooks)
-        checks.check_dtype("codebooks", self.codebooks, [torch.float16])
-        checks.check_shape("codebooks", self.codebooks, (stages, ENTRIES, D_SUB))
+        check_is_tensor("codebooks", self.codebooks)
+        check_dtype("codebooks", self.codebooks, [torch.float16])
+        check_shape("codebooks", self.codebooks, (stages, ENTRIES, D_SUB))
         check_weight("codebooks", self.codebooks.flatten(1))
-        self.beam = checks.as_count("beam", beam, min=1, max=ENTRIES)
-        self.seed = checks.as_count("seed", seed, min=0)
+        self.beam = as_count("beam", beam, min=1, max=ENTRIES)
+        self.seed = as_count("seed", seed, min=0)
 
     def encode(self, weight: Tensor, advance: Callable[[int], object]) -> PackedWeight:
         """Takes a checked weight. `advance` is told each number of weights done."""
@@ -80,12 +89,14 @@ class Encoder:
         bits = torch.randint(2, weight.shape[1:], generator=generator, device="cpu")
         signs = (2 * bits - 1).to(weight.device, torch.int8)
         codebooks = self.codebooks.detach().to(weight.device).contiguous()
-        pieces = []
-        for rows in _row_pieces(weight):
-            pieces.append(self._encode_rows(rows.float(), signs, codebooks))
+        chunks = []
+        for rows in _row_chunks(weight):
+            chunks.append(self._encode_rows(rows.float(), signs, codebooks))
             advance(rows.numel())
-        indices, scales, row_scales = zip(*pieces, strict=True)
-        joined = torch.cat(indices, 1), torch.cat(scales), torch.cat(row_scales)
+        indices, scales, row_scales = zip(*chunks, strict=True)
+        # Under bf16 autocast, the CPU's `cat` refuses fp16.
+        with autocast.suspended(weight.device):
+            joined = torch.cat(indices, 1), torch.cat(scales), torch.cat(row_scales)
         return PackedWeight(codebooks, *joined, signs)
 
     def _encode_rows(
@@ -120,13 +131,22 @@ def encode(
     seed: int = 0,
     progress: bool = True,
 ) -> PackedWeight:
-    """Packs a weight `(rows, columns)` at 2, 3 or 4 bits, on its own device.
+    """Packs a dense weight by residual vector quantisation, with no calibration data.
 
     Args:
+        weight: `(rows, columns)` in fp16, bf16 or fp32, with 1 to 2**24 of each.
+        bits: Per weight: 2, 3 or 4.
         codebooks: fp16 `(bits, 256, 8)`; by default the shipped ones.
         beam: Paths kept per vector, from 1 to 256. Wider is slower and more accurate.
         seed: Chooses the rotation's signs. The global random state is not touched.
         progress: Shows a bar on stderr once a second has passed.
+
+    Returns:
+        The packed weight, on `weight`'s device.
+
+    Raises:
+        TypeError: `weight` or `codebooks` is no tensor, or has another dtype.
+        ValueError: Either has another shape or is not finite, or an option is out of range.
     """
     encoder = Encoder(bits, codebooks, beam, seed)
     check_weight("weight", weight)

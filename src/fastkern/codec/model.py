@@ -9,18 +9,23 @@ from itertools import chain, combinations
 
 from torch import Tensor, nn
 
-from fastkern.codec import shapes
 from fastkern.codec.encoder import Encoder, check_weight, progress_bar
-from fastkern.codec.layer import QuantizedLinear
+from fastkern.codec.modules import QuantizedLinear
 from fastkern.codec.search import DEFAULT_BEAM
 from fastkern.runtime import memory
 
 
 @dataclass(frozen=True)
 class Report:
+    """What `quantize_model` did. `print` gives a summary.
+
+    Attributes:
+        quantized: The names of the layers that were replaced.
+        left: Maps the name of each linear layer that stays as it was to the reason.
+    """
+
     quantized: list[str]
     left: dict[str, str]
-    """Each linear layer that stays as it was, with the reason."""
 
     def __str__(self) -> str:
         lines = (f"Left {name}: {reason}" for name, reason in self.left.items())
@@ -39,7 +44,7 @@ def replace_layers(model: nn.Module, layers: Mapping[str, nn.Module]) -> None:
 
 
 def _ties(model: nn.Module) -> dict[str, str]:
-    """For each tensor that shares memory with another, that other's name."""
+    """Maps the name of each tensor that shares memory to that of another that holds it."""
     by_storage: dict[int, list[tuple[str, Tensor]]] = defaultdict(list)
     for name, tensor in chain(
         model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False)
@@ -80,9 +85,26 @@ def quantize_model(
     seed: int = 0,
     progress: bool = True,
 ) -> Report:
-    """Replaces `model`'s linear layers in place. After an error or interruption it is unchanged.
+    """Replaces a model's `nn.Linear` layers with `QuantizedLinear`s, in place.
 
-    `skip` names modules to leave, with all that they hold. The other options are `encode`'s.
+    It leaves layers that are tied, hooked, empty or of a subclass. After an error or interruption
+    the model is unchanged.
+
+    Args:
+        model: Holds linear layers in fp16, bf16 or fp32, on any devices.
+        bits: Per weight: 2, 3 or 4.
+        skip: Names of modules to leave, with all that they hold.
+        codebooks: fp16 `(bits, 256, 8)`; by default the shipped ones.
+        beam: Paths kept per vector, from 1 to 256. Wider is slower and more accurate.
+        seed: Chooses the rotation's signs. The global random state is not touched.
+        progress: Shows a bar on stderr once a second has passed.
+
+    Returns:
+        Which layers were replaced, and why the others were not.
+
+    Raises:
+        TypeError: `model` is no module or is itself a linear layer, or a weight has another dtype.
+        ValueError: `skip` names no module, a weight is not finite, or an option is out of range.
     """
     check_model(model)
     if isinstance(model, nn.Linear):
@@ -100,7 +122,6 @@ def quantize_model(
         if reason := _reason_to_leave(name, layer, skip, ties):
             left[name] = reason
         else:
-            shapes.check_layer_dtype(f"{name}.weight", layer.weight)
             check_weight(f"{name}.weight", layer.weight)
             chosen[name] = layer.weight, layer.bias
 

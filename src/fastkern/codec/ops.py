@@ -2,40 +2,68 @@
 
 from __future__ import annotations
 
-from functools import partial
+import math
+from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from fastkern.codec import hadamard, planning, products, reference, shapes
-from fastkern.runtime.op import define
+from fastkern.codec import checks, planning, reference
+from fastkern.runtime import autocast
+from fastkern.runtime.checks import check_matches, check_memory
+from fastkern.runtime.op import Op
+
+MAX_TOKENS = 96
+"""Beyond this many, restoring the weight and multiplying densely is quicker."""
 
 _STORED = dict.fromkeys(("codebooks", "indices", "scales"), "Tensor")
 _PACKED = _STORED | dict.fromkeys(("row_scales", "signs"), "Tensor")
 
-
-_define = partial(define, shapes, reference)
-DECODE = _define(planning.decode, **_STORED)
-FWHT = _define(hadamard.fwht, x="Tensor", scale="float")
-DEQUANTIZE = _define(planning.dequantize, **_PACKED, like="Tensor")
-PACKED_LINEAR = _define(products.packed_linear, x="Tensor", **_PACKED, bias="Tensor?")
+DECODE = Op("decode", _STORED, checks.decode, reference.decode, planning.decode)
 
 
 def decode(codebooks: Tensor, indices: Tensor, scales: Tensor, out: Tensor | None = None) -> Tensor:
-    """The flat fp16 weights `w[8i + j] = scales[i // 256] * sum(codebooks[s, indices[s, i], j])`.
+    """Decodes N weights of S stages, which stay rotated. It sums in fp32 and rounds once.
 
-    For N weights in S stages, `codebooks` is fp16 `(S, 256, 8)`, `indices` is uint8 `(S, N / 8)`
-    and `scales` is fp16 `(N / 2048, 1)` or `(N / 2048,)`.
+    `w[8 * i + j] = scales[i // 256] * sum(codebooks[s, indices[s, i], j] for s in range(S))`
+
+    Args:
+        codebooks: fp16 `(S, 256, 8)`, where S is 2, 3 or 4.
+        indices: uint8 `(S, N / 8)`, where 2048 divides N.
+        scales: fp16 `(N / 2048, 1)` or `(N / 2048,)`.
+        out: Receives the result, if given. It must not overlap the inputs.
+
+    Returns:
+        fp16 `(N,)`.
+
+    Raises:
+        TypeError: An argument is no tensor, or has another dtype.
+        ValueError: A shape or device is wrong, or `out` overlaps an input.
     """
     call = DECODE.traced if is_dynamo_compiling() else DECODE.eager
     return call(out, codebooks, indices, scales)
 
 
-def fwht(x: Tensor, scale: float | None = None, out: Tensor | None = None) -> Tensor:
-    """The Walsh-Hadamard transform of the last axis in Sylvester order, times `scale`.
+FWHT = Op("fwht", {"x": "Tensor", "scale": "float"}, checks.fwht, reference.fwht, planning.fwht)
 
-    The width must be a power of two up to 32768. The default scale, `width ** -0.5`, makes the
-    transform orthonormal and its own inverse.
+
+def fwht(x: Tensor, scale: float | None = None, out: Tensor | None = None) -> Tensor:
+    """Applies the Walsh-Hadamard transform, in Sylvester order, to the last axis.
+
+    Args:
+        x: `(..., width)` in fp16, bf16 or fp32, where `width` is a power of two up to 32768.
+        scale: Multiplies the result. The default, `width ** -0.5`, makes the transform orthonormal
+            and its own inverse.
+        out: Receives the result, if given. It must not overlap `x`.
+
+    Returns:
+        A tensor of `x`'s shape and dtype, summed in fp32 and rounded once.
+
+    Raises:
+        TypeError: `x` or `out` has another dtype, or `scale` is no number.
+        ValueError: The width is not offered, `scale` is not finite in fp32, or `out` has another
+            shape or device or overlaps `x`.
     """
     if scale is None:
         # The op's own check explains any input that has no width.
@@ -43,3 +71,38 @@ def fwht(x: Tensor, scale: float | None = None, out: Tensor | None = None) -> Te
         scale = width**-0.5 if width else 1.0
     call = FWHT.traced if is_dynamo_compiling() else FWHT.eager
     return call(out, x, scale)
+
+
+DEQUANTIZE = Op(
+    "dequantize",
+    {**_PACKED, "like": "Tensor"},
+    checks.dequantize,
+    reference.dequantize,
+    planning.dequantize,
+)
+
+
+class _PackedLinear(Op):
+    """Switches to a dense product when it runs, so that one traced graph serves any length."""
+
+    def execute(self, out: Tensor | None, *inputs: Any) -> Any:
+        x, *packed, bias = inputs
+        if math.prod(x.shape[:-1]) <= MAX_TOKENS:
+            return super().execute(out, *inputs)
+        expected = self.check(*inputs)
+        if out is not None:
+            check_matches("out", out, expected)
+        check_memory(self.tensors(out, inputs), None)
+        weight = DEQUANTIZE.execute(None, *packed, x.new_empty(0))
+        with autocast.suspended(x.device):
+            result = F.linear(x, weight, bias)
+        return result.contiguous() if out is None else out.copy_(result)
+
+
+PACKED_LINEAR = _PackedLinear(
+    "packed_linear",
+    {"x": "Tensor", **_PACKED, "bias": "Tensor?"},
+    checks.packed_linear,
+    reference.packed_linear,
+    planning.packed_linear,
+)

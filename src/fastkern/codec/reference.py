@@ -61,8 +61,8 @@ def _rotated_rows(
 
 
 def _row_ranges(rows: int, width: int) -> list[tuple[int, int]]:
-    step = max(_WEIGHTS_AT_ONCE // width, 1)
-    return [(start, min(step, rows - start)) for start in range(0, rows, step)]
+    chunk = max(_WEIGHTS_AT_ONCE // width, 1)
+    return [(start, min(chunk, rows - start)) for start in range(0, rows, chunk)]
 
 
 def dequantize(

@@ -22,7 +22,7 @@ def _with_norms(vectors: Tensor, norm_first: bool) -> Tensor:
 
 def _search(vectors: Tensor, codebooks: Tensor, targets: Tensor, beam: int) -> Tensor:
     residuals = vectors[:, None]
-    steps = []
+    choices = []
     for stage, (entries, target) in enumerate(zip(codebooks, targets, strict=True), start=1):
         distances = _with_norms(residuals, norm_first=True) @ target
         # Each entry continues only its best path. Choosing among 256 is far quicker than among
@@ -31,10 +31,10 @@ def _search(vectors: Tensor, codebooks: Tensor, targets: Tensor, beam: int) -> T
         codes = distances.amin(1).topk(keep, largest=False, sorted=False).indices
         parents = distances.gather(2, codes[:, None].expand(-1, residuals.shape[1], -1)).argmin(1)
         residuals = residuals.gather(1, parents[..., None].expand(-1, -1, D_SUB)) - entries[codes]
-        steps.append((codes, parents))
-    path = torch.zeros_like(steps[-1][0])
+        choices.append((codes, parents))
+    path = torch.zeros_like(choices[-1][0])
     found = []
-    for codes, parents in reversed(steps):
+    for codes, parents in reversed(choices):
         found.append(codes.gather(1, path))
         path = parents.gather(1, path)
     return torch.cat(found[::-1], 1).T.to(torch.uint8)
@@ -47,6 +47,6 @@ def beam_search(vectors: Tensor, codebooks: Tensor, beam: int) -> Tensor:
     targets = _with_norms(codebooks, norm_first=False).mT.contiguous()
     budget = _CANDIDATES.get(vectors.device.type, _ACCELERATOR_CANDIDATES)
     # A narrow beam has few candidates, but as many other temporaries.
-    pieces = vectors.split(budget // (max(beam, 8) * ENTRIES))
+    chunks = vectors.split(budget // (max(beam, 8) * ENTRIES))
     with autocast.suspended(vectors.device):
-        return torch.cat([_search(piece, codebooks, targets, beam) for piece in pieces], 1)
+        return torch.cat([_search(chunk, codebooks, targets, beam) for chunk in chunks], 1)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import shutil
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from pathlib import Path
 
 import torch
@@ -13,10 +13,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from fastkern.codec import shapes
+from fastkern.codec import checks
 from fastkern.codec.encoder import PackedWeight
-from fastkern.codec.layer import QuantizedLinear
 from fastkern.codec.model import check_model, replace_layers
+from fastkern.codec.modules import QuantizedLinear
 from fastkern.runtime.cache import written_aside
 
 FORMAT, FORMAT_VERSION = "fastkern.codec", 1
@@ -33,30 +33,44 @@ def _state(model: nn.Module) -> dict[str, Tensor]:
     return state
 
 
-def _aliases(state: dict[str, Tensor]) -> dict[str, str]:
-    """For each name of a tensor but its first, the first."""
+def _aliases(state: dict[str, Tensor], by_value: Collection[str] = ()) -> dict[str, str]:
+    """Maps each tied tensor's other names to its first. Those in `by_value` are tied if equal."""
     firsts: dict[Hashable, str] = {}
     found = {}
     for name, t in state.items():
-        first = firsts.setdefault((t.device, t.data_ptr(), t.dtype, t.shape, t.stride()), name)
+        if name in by_value:
+            first = firsts.setdefault(t.numpy(force=True).tobytes(), name)
+        else:
+            first = firsts.setdefault((t.device, t.data_ptr(), t.dtype, t.shape, t.stride()), name)
         if first != name and t.numel():
             found[name] = first
     return found
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
-    """Writes all of `model`'s state. An existing file is replaced in one step, or not at all."""
+    """Writes a model's whole state as one safetensors file. Equal codebooks are stored once.
+
+    Args:
+        model: Usually from `quantize_model`. A lone layer must be wrapped in `nn.Sequential`.
+        path: The file. One that exists is replaced in one step, or not at all.
+
+    Raises:
+        TypeError: `model` is no module, or is itself a linear layer.
+        ValueError: Its state holds a meta or sparse tensor, or something that is no tensor.
+        OSError: `path` is a folder, lies in none, or cannot be written.
+    """
     state, target = _state(model), Path(path).resolve()
     if target.is_dir():
         raise IsADirectoryError(f"path must name a file, got the folder {path}")
     if not target.parent.is_dir():
         raise FileNotFoundError(f"path must lie in an existing folder, got {path}")
     modules = model.named_modules(remove_duplicate=False)
-    aliases = _aliases(state)
+    layers = [name for name, module in modules if isinstance(module, QuantizedLinear)]
+    aliases = _aliases(state, by_value={f"{name}.codebooks" for name in layers})
     metadata = {
         "format": FORMAT,
         "format_version": str(FORMAT_VERSION),
-        "layers": json.dumps([name for name, m in modules if isinstance(m, QuantizedLinear)]),
+        "layers": json.dumps(layers),
         "aliases": json.dumps(aliases),
     }
     tensors = {
@@ -105,10 +119,9 @@ def _layer(name: str, linear: nn.Module | None, tensors: dict[str, Tensor]) -> Q
     keys = [f"{name}.{field}" for field in PackedWeight._fields]
     if missing := [key for key in keys if key not in tensors]:
         raise ValueError(f"it lacks {', '.join(missing)}")
-    # Copies, because the originals map the file, at any alignment.
-    packed = PackedWeight(*(tensors.pop(key).to(linear.weight.device, copy=True) for key in keys))
+    packed = PackedWeight(*(tensors.pop(key).to(linear.weight.device) for key in keys))
     try:
-        shape = shapes.check_packed(*packed)
+        shape = checks.check_packed(*packed)
     except (TypeError, ValueError) as error:
         raise ValueError(f"its layer {name} is damaged: {error}") from error
     if shape != linear.weight.shape:
@@ -136,9 +149,20 @@ def _check_fit(tensors: dict[str, Tensor], wanted: dict[str, Tensor]) -> None:
 
 
 def load(model: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
-    """Fills a freshly built, unquantised `model` from `save`'s file, and returns it.
+    """Fills a model from `save`'s file, and replaces the layers that the file holds quantised.
 
-    The model keeps its devices and dtypes. If the file does not fit, the model is not changed.
+    Args:
+        model: Freshly built and unquantised. It keeps its devices and dtypes.
+        path: The file.
+
+    Returns:
+        `model`.
+
+    Raises:
+        TypeError: `model` is no module, or is itself a linear layer.
+        FileNotFoundError: `path` names no file.
+        ValueError: The file is damaged, foreign, newer or for another model. The model is then
+            unchanged.
     """
     state, modules = _state(model), dict(model.named_modules(remove_duplicate=False))
     if not Path(path).is_file():

@@ -22,11 +22,13 @@ def _refine(codebooks: Tensor, vectors: Tensor, beam: int) -> Tensor:
     stages, unknowns = len(codebooks), len(codebooks) * ENTRIES
     used = indices.cpu().long() + ENTRIES * torch.arange(stages)[:, None]
     pairs = (used[:, None] * unknowns + used).flatten()
-    together = pairs.bincount(minlength=unknowns**2).view(unknowns, unknowns)
-    pull = errors.new_zeros(unknowns, D_SUB).index_add_(0, used.flatten(), errors.repeat(stages, 1))
+    gram = pairs.bincount(minlength=unknowns**2).view(unknowns, unknowns)
+    error_sums = errors.new_zeros(unknowns, D_SUB).index_add_(
+        0, used.flatten(), errors.repeat(stages, 1)
+    )
     # A constant can move freely between stages, so the system needs a ridge.
-    step: Tensor = torch.linalg.solve(together + torch.eye(unknowns, dtype=torch.float64), pull)
-    return codebooks + step.view_as(codebooks).to(codebooks)
+    update: Tensor = torch.linalg.solve(gram + torch.eye(unknowns, dtype=torch.float64), error_sums)
+    return codebooks + update.view_as(codebooks).to(codebooks)
 
 
 def _kmeans_by_stage(vectors: Tensor, stages: int) -> Tensor:
@@ -49,7 +51,23 @@ def train_codebooks(
     device: torch.device | str = "cpu",
     progress: bool = True,
 ) -> Tensor:
-    """fp16 codebooks `(bits, 256, 8)`: k-means by stage, then joint `rounds` on fresh `samples`."""
+    """Trains codebooks on unit Gaussians: k-means stage by stage, then all stages jointly.
+
+    Args:
+        bits: Per weight: 2, 3 or 4.
+        rounds: Of joint refinement.
+        samples: Fresh vectors per round, at least `256 * bits`.
+        seed: Chooses the vectors. The global random state is not touched.
+        device: Where the search runs.
+        progress: Shows a bar on stderr.
+
+    Returns:
+        fp16 `(bits, 256, 8)` on `device`, for the `codebooks` argument of `encode`.
+
+    Raises:
+        TypeError: A count is no integer.
+        ValueError: An option is out of range.
+    """
     stages = stages_for(bits)
     rounds = as_count("rounds", rounds, min=0)
     samples = as_count("samples", samples, min=stages * ENTRIES)

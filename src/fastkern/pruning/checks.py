@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fastkern.runtime import checks
+from fastkern.runtime import autocast, checks
 from fastkern.runtime.checks import Output
 
 MIN_RTOL = 1e-7
@@ -32,14 +32,14 @@ def check_tokens(name: str, tokens: Tensor) -> None:
         raise ValueError(f"{name} must have a width of at least 1, got {tuple(tokens.shape)}")
 
 
-def check_pair(name: str, visual: Tensor, text_name: str, text: Tensor) -> None:
+def _check_pair(name: str, visual: Tensor, text_name: str, text: Tensor) -> None:
     check_tokens(name, visual)
-    checks.check_dtype(text_name, text, [visual.dtype])
     checks.check_device(text_name, text, visual.device)
     check_axes(text_name, text, batch=visual.shape[0], tokens=None, width=visual.shape[2])
 
 
 def check_matrices(name: str, matrices: Tensor) -> None:
+    checks.check_is_tensor(name, matrices)
     checks.check_dtype(name, matrices, MATRIX_DTYPES)
     if matrices.ndim < 2:
         raise ValueError(
@@ -48,7 +48,7 @@ def check_matrices(name: str, matrices: Tensor) -> None:
 
 
 def as_rtol(rtol: float | None) -> float:
-    """The ops' form of it, in which 0 stands for the default."""
+    """`rtol` as the op takes it, with 0 for the default."""
     if rtol is not None and not MIN_RTOL <= checks.as_scalar("rtol", "float", rtol) < 1:
         raise ValueError(f"rtol must be at least {MIN_RTOL} and below 1, got {rtol}")
     return float(rtol or 0)
@@ -73,7 +73,8 @@ def matrix_rank(A: Tensor, rtol: float, real_rows: Tensor | None) -> Output:
 
 
 def sparse_vision_attn(patch_tokens: Tensor, text_embeds: Tensor, kept_indices: Tensor) -> Output:
-    check_pair("patch_tokens", patch_tokens, "text_embeds", text_embeds)
+    _check_pair("patch_tokens", patch_tokens, "text_embeds", text_embeds)
+    checks.check_dtype("text_embeds", text_embeds, [patch_tokens.dtype])
     checks.check_dtype("kept_indices", kept_indices, INDEX_DTYPES)
     checks.check_device("kept_indices", kept_indices, patch_tokens.device)
     check_axes("kept_indices", kept_indices, batch=patch_tokens.shape[0], kept=None)
@@ -81,16 +82,47 @@ def sparse_vision_attn(patch_tokens: Tensor, text_embeds: Tensor, kept_indices: 
     return Output(shape, patch_tokens.dtype, patch_tokens.device)
 
 
-def assign_tokens(visual: Tensor, attention: Tensor, ranks: Tensor, *options: float) -> Output:
-    *fractions, neighbors = options
+def select_raters(visual: Tensor, text: Tensor) -> None:
+    checks.check_is_tensor("visual", visual)
+    checks.check_is_tensor("text", text)
+    _check_pair("visual", visual, "text", text)
+    dtypes = checks.FLOATS if autocast.is_enabled(visual.device) else [visual.dtype]
+    checks.check_dtype("text", text, dtypes)
+    if text.shape[1] == 0:
+        raise ValueError(f"text must have at least one token, got shape {tuple(text.shape)}")
+
+
+def prune_visual_tokens(visual: Tensor, attention: Tensor, raters: Tensor) -> None:
+    for name, tensor in (("visual", visual), ("attention", attention), ("raters", raters)):
+        checks.check_is_tensor(name, tensor)
+        checks.check_device(name, tensor, visual.device)
+    check_tokens("visual", visual)
+    batch, tokens, _ = visual.shape
+    heads = {"heads": None} if attention.ndim == 4 else {}
+    checks.check_dtype("attention", attention, MATRIX_DTYPES)
+    check_axes("attention", attention, batch=batch, **heads, text=None, visual=tokens)
+    checks.check_dtype("raters", raters, [torch.bool])
+    check_axes("raters", raters, batch=batch, text=attention.shape[-2])
+
+
+def assign_tokens(
+    visual: Tensor,
+    attention: Tensor,
+    ranks: Tensor,
+    prune: float | None,
+    recycle: float | None,
+    center: float | None,
+    neighbors: int,
+) -> Output:
     check_tokens("visual", visual)
     shape, device = tuple(visual.shape[:2]), visual.device
     checks.check_dtype("attention", attention, MATRIX_DTYPES)
     checks.check_device("attention", attention, device)
     check_axes("attention", attention, batch=shape[0], text=None, visual=shape[1])
     _check_dense("ranks", ranks, Output(shape[:1], torch.int64, device))
-    for name, value in zip(("prune", "recycle", "center"), fractions, strict=True):
-        as_fraction(f"{name}_fraction", value)
+    for name, fraction in (("prune", prune), ("recycle", recycle), ("center", center)):
+        if fraction is not None:
+            as_fraction(f"{name}_fraction", fraction)
     checks.as_count("neighbors", neighbors, min=1)
     return Output(shape, torch.int64, device)
 

@@ -2,76 +2,132 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from fastkern.pruning import checks as shapes
-from fastkern.pruning import planning, reference
-from fastkern.runtime import checks
-from fastkern.runtime.op import define
+from fastkern.pruning import checks, planning, reference
+from fastkern.runtime import autocast
+from fastkern.runtime.checks import FLOATS, as_count, check_is_tensor
+from fastkern.runtime.op import Op
 
-_define = partial(define, shapes, reference)
-RANK = _define(planning.matrix_rank, A="Tensor", rtol="float", real_rows="Tensor?")
-SCORES = _define(
-    planning.sparse_vision_attn, patch_tokens="Tensor", text_embeds="Tensor", kept_indices="Tensor"
+MATRIX_RANK = Op(
+    "matrix_rank",
+    {"A": "Tensor", "rtol": "float", "real_rows": "Tensor?"},
+    checks.matrix_rank,
+    reference.matrix_rank,
+    planning.matrix_rank,
 )
-ASSIGN = _define(
-    planning.assign_tokens,
-    **dict.fromkeys(("visual", "attention", "ranks"), "Tensor"),
-    **dict.fromkeys(("prune_fraction", "recycle_fraction", "center_fraction"), "float"),
-    neighbors="int",
-)
-MERGE = _define(planning.merge_tokens, visual="Tensor", targets="Tensor")
 
 
-def ranks_of(matrices: Tensor, rtol: float, real_rows: Tensor | None = None) -> Tensor:
+def matrix_rank(matrices: Tensor, rtol: float | None, real_rows: Tensor | None = None) -> Tensor:
+    """The rank that the public functions share. It takes checked matrices."""
+    tolerance = checks.as_rtol(rtol)
     matrices = matrices.detach() if matrices.requires_grad else matrices
     if matrices.dtype == torch.float64 and matrices.numel():
         # Only these can leave fp64's range when they are squared.
         peaks = matrices.abs().amax((-2, -1), keepdim=True)
         matrices = matrices / peaks.where(peaks != 0, 1)
-    call = RANK.traced if is_dynamo_compiling() else RANK.eager
-    return call(None, matrices, rtol, real_rows)
+    call = MATRIX_RANK.traced if is_dynamo_compiling() else MATRIX_RANK.eager
+    return call(None, matrices, tolerance, real_rows)
 
 
 def sketch_rank(
     A: Tensor, n_iter: int = 4, oversample: int = 10, rtol: float | None = None
 ) -> Tensor:
-    """How many singular values of each matrix `(..., M, N)` exceed `rtol` times its largest.
+    """Counts each matrix's singular values above `rtol` times its largest, as a float64 SVD does.
 
-    The int64 result is that of a float64 SVD, and `NO_RANK` for a matrix with NaN or inf. `rtol`
-    is `max(M, N) * 2**-23` by default. Nothing is sketched: `n_iter` and `oversample` are unused.
+    Args:
+        A: `(..., M, N)` in fp16, bf16, fp32 or fp64.
+        n_iter: Has no effect, as nothing is sketched. `sparsevlm` takes it.
+        oversample: Has no effect either.
+        rtol: At least 1e-7 and below 1; by default `max(M, N) * 2**-23`.
+
+    Returns:
+        int64 `(...)`. A matrix with NaN or inf gets `NO_RANK`, which is -1.
+
+    Raises:
+        TypeError: `A` is no tensor or has another dtype, or `rtol` is no number.
+        ValueError: `A` has fewer than two axes, or `rtol` is out of range.
     """
-    checks.check_is_tensor("A", A)
-    shapes.check_matrices("A", A)
-    return ranks_of(A, shapes.as_rtol(rtol))
+    checks.check_matrices("A", A)
+    return matrix_rank(A, rtol)
 
 
 def estimate_prune_counts(P: Tensor, n_vis_tokens: int, rtol: float | None = None) -> Tensor:
-    """Half of what `n_vis_tokens` exceeds each matrix's rank by, as int32. NaN or inf gives 0."""
-    checks.check_is_tensor("P", P)
-    shapes.check_matrices("P", P)
-    tokens = checks.as_count("n_vis_tokens", n_vis_tokens, min=0, max=shapes.MAX_ROWS)
-    ranks = ranks_of(P, shapes.as_rtol(rtol))
+    """Computes how many visual tokens to drop: `max((n_vis_tokens - rank(P)) // 2, 0)`.
+
+    Args:
+        P: Attention from text to visual tokens, `(..., T, V)` in fp16, bf16, fp32 or fp64.
+        n_vis_tokens: How many visual tokens there are.
+        rtol: The rank counts singular values above this times the largest. At least 1e-7 and below
+            1; by default `max(T, V) * 2**-23`.
+
+    Returns:
+        int32 `(...)`. A matrix with NaN or inf gets 0.
+
+    Raises:
+        TypeError: `P` is no tensor or has another dtype, or a scalar has another type.
+        ValueError: `P` has fewer than two axes, or a scalar is out of range.
+    """
+    checks.check_matrices("P", P)
+    tokens = as_count("n_vis_tokens", n_vis_tokens, min=0, max=checks.MAX_ROWS)
+    ranks = matrix_rank(P, rtol)
     return ((tokens - ranks) // 2).clamp(min=0).masked_fill(ranks == reference.NO_RANK, 0).int()
+
+
+SPARSE_VISION_ATTN = Op(
+    "sparse_vision_attn",
+    dict.fromkeys(("patch_tokens", "text_embeds", "kept_indices"), "Tensor"),
+    checks.sparse_vision_attn,
+    reference.sparse_vision_attn,
+    planning.sparse_vision_attn,
+)
+
+
+def _follow_autocast(patch_tokens: Tensor, text_embeds: Tensor) -> tuple[Tensor, Tensor]:
+    """Casts a pair of different dtypes as `bmm` does."""
+    check_is_tensor("patch_tokens", patch_tokens)
+    check_is_tensor("text_embeds", text_embeds)
+    first, second, device = patch_tokens.dtype, text_embeds.dtype, patch_tokens.device
+    if first == second or not (
+        first in FLOATS and second in FLOATS and autocast.is_enabled(device)
+    ):
+        return patch_tokens, text_embeds
+    dtype = torch.get_autocast_dtype(device.type)
+    return patch_tokens.to(dtype), text_embeds.to(dtype)
 
 
 def sparse_vision_attn(
     patch_tokens: Tensor, text_embeds: Tensor, kept_indices: Tensor, use_triton: bool = True
 ) -> Tensor:
-    """`out[b, k, t] = patch_tokens[b, kept_indices[b, k]] @ text_embeds[b, t] / sqrt(D)`.
+    """Scores the kept patches against the text, with no softmax.
 
-    An index outside the patches raises on the CPU, and gives a row of NaN on a GPU.
-    `use_triton=False` takes the portable path.
+    `out[b, k, t] = patch_tokens[b, kept_indices[b, k]] @ text_embeds[b, t] / sqrt(D)`
+
+    Args:
+        patch_tokens: `(batch, V, D)` in fp16, bf16 or fp32.
+        text_embeds: `(batch, T, D)` in the same dtype. Under autocast it may have another of the
+            three, and both are then cast to autocast's.
+        kept_indices: int64 or int32 `(batch, K)`, in any order and with repeats. On a GPU, an index
+            outside `[0, V)` gives a row of NaN.
+        use_triton: If false, the portable path runs on a GPU too.
+
+    Returns:
+        `(batch, K, T)` in the tokens' dtype.
+
+    Raises:
+        TypeError: An argument is no tensor, or has another dtype.
+        ValueError: The shapes or devices do not match.
+        IndexError: On the CPU, an index lies outside `[0, V)`.
     """
+    if torch._C._is_any_autocast_enabled():
+        patch_tokens, text_embeds = _follow_autocast(patch_tokens, text_embeds)
     if use_triton:
-        call = SCORES.traced if is_dynamo_compiling() else SCORES.eager
+        call = SPARSE_VISION_ATTN.traced if is_dynamo_compiling() else SPARSE_VISION_ATTN.eager
         return call(None, patch_tokens, text_embeds, kept_indices)
-    inputs = patch_tokens, text_embeds, kept_indices
-    for name, tensor in SCORES.tensors(None, inputs).items():
-        checks.check_is_tensor(name, tensor)
-    SCORES.check(*inputs)
-    return SCORES.reference(*inputs)
+    check_is_tensor("patch_tokens", patch_tokens)
+    check_is_tensor("text_embeds", text_embeds)
+    check_is_tensor("kept_indices", kept_indices)
+    checks.sparse_vision_attn(patch_tokens, text_embeds, kept_indices)
+    return reference.sparse_vision_attn(patch_tokens, text_embeds, kept_indices)

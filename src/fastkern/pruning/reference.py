@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -52,13 +53,17 @@ def sparse_vision_attn(patch_tokens: Tensor, text_embeds: Tensor, kept_indices: 
     return result
 
 
-def counts(
-    tokens: int, rank: int, prune: float, recycle: float, center: float
-) -> tuple[int, int, int]:
+class Counts(NamedTuple):
+    dropped: int
+    recycled: int
+    centers: int
+
+
+def counts(tokens: int, rank: int, prune: float, recycle: float, center: float) -> Counts:
     """How many tokens are dropped, how many of those recycled, and how many of those centres."""
     dropped = 0 if rank < 0 else max(min(int(prune * (tokens - rank)), tokens - 1), 0)
     recycled = int(recycle * dropped) if center else 0
-    return dropped, recycled, min(max(int(center * recycled), 1), recycled)
+    return Counts(dropped, recycled, min(max(int(center * recycled), 1), recycled))
 
 
 def _centers_of(tokens: Tensor, centers: int, neighbors: int) -> Tensor:
@@ -100,11 +105,11 @@ def assign_tokens(
     targets = torch.arange(tokens, device=visual.device).repeat(batch, 1)
     for item, rank in enumerate(ranks.tolist()):
         dropped, recycled, centers = counts(tokens, rank, prune, recycle, center)
-        losers = order[item, tokens - dropped :]
-        positions = losers[:recycled].sort().values
+        worst = order[item, tokens - dropped :]
+        positions = worst[:recycled].sort().values
         vectors = visual[item, positions].double()
         if vectors.isfinite().all():
-            targets[item, losers] = DROPPED
+            targets[item, worst] = DROPPED
             if recycled:
                 targets[item, positions] = positions[_centers_of(vectors, centers, neighbors)]
     return targets

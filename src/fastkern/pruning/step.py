@@ -8,48 +8,65 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from fastkern.pruning import checks as shapes
-from fastkern.pruning.ops import ASSIGN, MERGE, ranks_of
-from fastkern.runtime import checks
+from fastkern.pruning import checks, planning, reference
+from fastkern.pruning.ops import matrix_rank
+from fastkern.runtime.checks import as_count
+from fastkern.runtime.op import Op
 
 
 class PrunedTokens(NamedTuple):
+    """What `prune_visual_tokens` keeps of a batch, packed as FlashAttention takes it.
+
+    Attributes:
+        tokens: `(total, width)`: each item's tokens in their original order.
+        cu_seqlens: int32 `(batch + 1,)`: where each item's tokens start, and their total.
+        positions: int64 `(total,)`: each token's index in its item. A cluster has its centre's.
+    """
+
     tokens: Tensor
-    """`(total, width)`: each item's tokens in their original order."""
     cu_seqlens: Tensor
-    """int32 `(batch + 1,)`: where each item's tokens start, and their total."""
     positions: Tensor
-    """int64 `(total,)`: each token's index in its item. A cluster has that of its centre."""
 
 
 def select_raters(visual: Tensor, text: Tensor) -> Tensor:
-    """A bool mask `(batch, T)` of the text tokens that the image attends to at least on average.
+    """Marks the text tokens that the image attends to at least on average.
 
-    It takes embeddings `(batch, V, width)` and `(batch, T, width)`. Each item has a rater, and
-    one with NaN or inf has nothing else.
+    Args:
+        visual: Embeddings `(batch, V, width)` in fp16, bf16 or fp32.
+        text: Embeddings `(batch, T, width)` in the same dtype; under autocast, in any of the three.
+
+    Returns:
+        bool `(batch, T)`. Each item has a rater, and in one with NaN or inf every token is one.
+
+    Raises:
+        TypeError: An argument is no tensor, or has another dtype.
+        ValueError: The shapes or devices do not match, or T is 0.
     """
-    checks.check_is_tensor("visual", visual)
-    checks.check_is_tensor("text", text)
-    shapes.check_pair("visual", visual, "text", text)
-    if text.shape[1] == 0:
-        raise ValueError(f"text must have at least one token, got shape {tuple(text.shape)}")
+    checks.select_raters(visual, text)
     # The logits are unscaled, so they are large, and the softmax magnifies their rounding.
     relevance = (visual.detach().double() @ text.detach().double().mT).softmax(2).mean(1)
     # The mean is 1 / T, and equal values may round to just below it.
     return ~(relevance < (1 - 1e-12) / text.shape[1])
 
 
-def _check(visual: Tensor, attention: Tensor, raters: Tensor) -> None:
-    for name, tensor in (("visual", visual), ("attention", attention), ("raters", raters)):
-        checks.check_is_tensor(name, tensor)
-        checks.check_device(name, tensor, visual.device)
-    shapes.check_tokens("visual", visual)
-    batch, tokens, _ = visual.shape
-    heads = {"heads": None} if attention.ndim == 4 else {}
-    checks.check_dtype("attention", attention, shapes.MATRIX_DTYPES)
-    shapes.check_axes("attention", attention, batch=batch, **heads, text=None, visual=tokens)
-    checks.check_dtype("raters", raters, [torch.bool])
-    shapes.check_axes("raters", raters, batch=batch, text=attention.shape[-2])
+ASSIGN_TOKENS = Op(
+    "assign_tokens",
+    {
+        **dict.fromkeys(("visual", "attention", "ranks"), "Tensor"),
+        **dict.fromkeys(("prune_fraction", "recycle_fraction", "center_fraction"), "float"),
+        "neighbors": "int",
+    },
+    checks.assign_tokens,
+    reference.assign_tokens,
+    planning.assign_tokens,
+)
+MERGE_TOKENS = Op(
+    "merge_tokens",
+    {"visual": "Tensor", "targets": "Tensor"},
+    checks.merge_tokens,
+    reference.merge_tokens,
+    planning.merge_tokens,
+)
 
 
 def prune_visual_tokens(
@@ -69,34 +86,44 @@ def prune_visual_tokens(
     raters' attention or in the tokens to recycle.
 
     Args:
-        visual: `(batch, V, width)`.
+        visual: `(batch, V, width)` in fp16, bf16 or fp32. Gradients reach it.
         attention: Probabilities from text queries to visual keys, `(batch, T, V)`, or
-            `(batch, heads, T, V)` to be averaged.
+            `(batch, heads, T, V)` to be averaged, in any of those dtypes or fp64.
         raters: bool `(batch, T)`, from `select_raters`.
         prune_fraction: The share of `V - rank` that is dropped: the paper's λ.
         recycle_fraction: The share of the dropped tokens that is recycled: τ.
         center_fraction: The share of the recycled tokens that become centres: θ.
         neighbors: How many nearest tokens decide a density: k.
-        rtol: As for `sketch_rank`.
+        rtol: The rank of the raters' attention counts singular values above this times the
+            largest. At least 1e-7 and below 1; by default `max(raters, V) * 2**-23`.
+
+    Returns:
+        The packed tokens in `visual`'s dtype, with each item's offset and each token's position.
+
+    Raises:
+        TypeError: An argument has another type or dtype.
+        ValueError: The shapes or devices do not match, a fraction lies outside `[0, 1]`,
+            `neighbors` is below 1, or `rtol` is out of range.
     """
-    _check(visual, attention, raters)
+    checks.prune_visual_tokens(visual, attention, raters)
     options = (
-        shapes.as_fraction("prune_fraction", prune_fraction),
-        shapes.as_fraction("recycle_fraction", recycle_fraction),
-        shapes.as_fraction("center_fraction", center_fraction),
-        checks.as_count("neighbors", neighbors, min=1),
+        checks.as_fraction("prune_fraction", prune_fraction),
+        checks.as_fraction("recycle_fraction", recycle_fraction),
+        checks.as_fraction("center_fraction", center_fraction),
+        as_count("neighbors", neighbors, min=1),
     )
-    tolerance, attention = shapes.as_rtol(rtol), attention.detach()
+    attention = attention.detach()
     if attention.ndim == 4:
         attention = attention.mean(1, dtype=torch.promote_types(attention.dtype, torch.float32))
     rated = attention.where(raters[..., None], 0)
-    ranks = ranks_of(rated, tolerance, raters.contiguous())
+    ranks = matrix_rank(rated, rtol, raters.contiguous())
 
-    assign, merge = (op.traced if is_dynamo_compiling() else op.eager for op in (ASSIGN, MERGE))
+    assign = ASSIGN_TOKENS.traced if is_dynamo_compiling() else ASSIGN_TOKENS.eager
     targets = assign(None, visual.detach(), rated, ranks, *options)
+    merge = MERGE_TOKENS.traced if is_dynamo_compiling() else MERGE_TOKENS.eager
     merged = merge(None, visual, targets)
     batch, tokens, _ = visual.shape
-    count = torch.arange(max(tokens, batch + 1), device=visual.device)
+    count = torch.arange(tokens + batch + 1, device=visual.device)
     items, positions = (targets == count[:tokens]).nonzero().T.contiguous()
     cu_seqlens = torch.searchsorted(items, count[: batch + 1], out_int32=True)
     return PrunedTokens(merged[items, positions], cu_seqlens, positions)

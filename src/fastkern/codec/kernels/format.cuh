@@ -16,7 +16,7 @@ struct PackedRows {
     const u64 position = u64(row) * u32(layer.padded_width);
     first_word = reinterpret_cast<const u32*>(layer.indices) + position / WORD_COLUMNS;
     first_scale = layer.scales + position / GROUP;
-    stage_words = u64(layer.stage_step) / 4;
+    stage_words = u64(layer.stage_stride) / 4;
     row_words = u32(layer.padded_width) / WORD_COLUMNS;
     words_into_group = position % GROUP / WORD_COLUMNS;
   }

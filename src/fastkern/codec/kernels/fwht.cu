@@ -4,14 +4,14 @@
 // it loads, and finishes only its own part.
 #include "butterflies.cuh"
 
-constexpr int SPAN = WIDTH / PARTS, VALUES = VECTORS * RUN, PER_WARP = 32 * VALUES;
+constexpr int SPAN = WIDTH / PARTS, VALUES = VECTORS * VECTOR_WIDTH, PER_WARP = 32 * VALUES;
 constexpr int TILE = WARPS * PER_WARP, SEGMENTS = max(SPAN / PER_WARP, 1);
 
 // The tensor cores widen 16-bit input and take its steps 1, 8 and 16, which spares two shuffles.
-constexpr bool USES_CORES = !TURNS && RUN == 8 && SPAN >= 32;
+constexpr bool USES_MMA = !TRANSPOSES && VECTOR_WIDTH == 8 && SPAN >= 32;
 
-INLINE bool is_left(int distance) {
-  return distance < SPAN && !(USES_CORES && distance & (1 | 8 | 16));
+INLINE bool is_pending(int distance) {
+  return distance < SPAN && !(USES_MMA && distance & (1 | 8 | 16));
 }
 
 // Elements count from `start`, which is a multiple of a power of two above them.
@@ -20,27 +20,27 @@ INLINE bool exists(const Arguments& a, u64 start, u32 element) {
 }
 
 template <class Strides>
-INLINE Real* address(const Arguments& a, Real* first, const Strides& strides, i64 step, u64 start,
+INLINE Real* address(const Arguments& a, Real* first, const Strides& strides, i64 stride, u64 start,
                      u32 element) {
   if constexpr (CONTIGUOUS) return first + start + element;
   // Split so that the compiler sees which elements share a row.
   const int column = start % WIDTH + element % WIDTH;
   return first + locate(start / WIDTH + element / WIDTH, a.sizes, strides) +
-         column * (RUN > 1 ? 1 : step);
+         column * (VECTOR_WIDTH > 1 ? 1 : stride);
 }
 
-// Adds `sign` times a run of the input to `values`.
-template <class T, class Run>
-INLINE void accumulate(T, float* values, Run run, float sign, bool is_first) {
-  if constexpr (USES_CORES) {
+// Adds `sign` times a vector of the input to `values`.
+template <class T, class Loaded>
+INLINE void accumulate(T, float* values, Loaded vector, float sign, bool is_first) {
+  if constexpr (USES_MMA) {
     const int column = lane_index() / 4, row = lane_index() % 4 * 2;
     const float even = count_ones(row & column) % 2 ? -sign : sign;
     const u32 hadamard = pack(T{}, even, column % 2 ? -even : even);
-    FOR(i, 2) multiply(T{}, values + 4 * i, run[2 * i], run[2 * i + 1], hadamard);
+    FOR(i, 2) multiply(T{}, values + 4 * i, vector[2 * i], vector[2 * i + 1], hadamard);
   } else {
-    float wide[RUN];
-    upcast<RUN, T>(wide, run);
-    FOR(j, RUN) values[j] = is_first ? wide[j] : values[j] + sign * wide[j];
+    float wide[VECTOR_WIDTH];
+    upcast<VECTOR_WIDTH, T>(wide, vector);
+    FOR(j, VECTOR_WIDTH) values[j] = is_first ? wide[j] : values[j] + sign * wide[j];
   }
 }
 
@@ -48,11 +48,11 @@ template <int N>
 INLINE void store_scaled(const Arguments& a, u64 warp_start, u32 element, float* values) {
   if (!exists(a, warp_start, element)) return;
   FOR(j, N) values[j] *= a.scale;
-  store_floats<N>(address(a, a.out, a.out_strides, a.out_step, warp_start, element), values);
+  store_floats<N>(address(a, a.out, a.out_strides, a.out_stride, warp_start, element), values);
 }
 
-// A warp's element (vector * 32 + lane) * RUN + j starts in that lane's values[vector * RUN + j].
-INLINE int element_of(int vector) { return (vector * 32 + lane_index()) * RUN; }
+// Where in the warp's elements the lane's values[vector * VECTOR_WIDTH] starts.
+INLINE int element_of(int vector) { return (vector * 32 + lane_index()) * VECTOR_WIDTH; }
 
 // The tile in shared memory. Padding spreads a column over the banks. A lane's eight floats take
 // two accesses, and swapping them in every other row of banks spreads those.
@@ -60,45 +60,45 @@ struct Tile {
   alignas(16) float padded[TILE / 32 * 33];
 
   INLINE float& at(int warp, u32 element) {
-    const u32 swapped = RUN == 8 ? element ^ (element >> 3 & 4) : element;
-    return padded[warp * (33 * VALUES) + swapped + element / (32 * RUN) * RUN];
+    const u32 swapped = VECTOR_WIDTH == 8 ? element ^ (element >> 3 & 4) : element;
+    return padded[warp * (33 * VALUES) + swapped + element / (32 * VECTOR_WIDTH) * VECTOR_WIDTH];
   }
 
   template <int N, bool PUT>
   INLINE void exchange(int warp, int element, float* values) {
-    constexpr int PIECE = min(N, 4);
-    FOR(i, N / PIECE) {
-      auto& place = reinterpret_cast<Vector<float, PIECE>&>(at(warp, element + i * PIECE));
-      Vector<float, PIECE> piece;
+    constexpr int CHUNK = min(N, 4);
+    FOR(i, N / CHUNK) {
+      auto& place = reinterpret_cast<Vector<float, CHUNK>&>(at(warp, element + i * CHUNK));
+      Vector<float, CHUNK> chunk;
       if constexpr (PUT) {
-        FOR(j, PIECE) piece[j] = values[i * PIECE + j];
-        place = piece;
+        FOR(j, CHUNK) chunk[j] = values[i * CHUNK + j];
+        place = chunk;
       } else {
-        piece = place;
-        FOR(j, PIECE) values[i * PIECE + j] = piece[j];
+        chunk = place;
+        FOR(j, CHUNK) values[i * CHUNK + j] = chunk[j];
       }
     }
   }
 
-  // The steps between lanes. Turning the warp's values over costs less than shuffling them.
+  // The steps between lanes. Transposing the warp's values costs less than shuffling them.
   INLINE void transform_lanes() {
     sync_warp();
-    FOR(turn, VALUES / 32) {
-      const u32 index = turn * 32 + lane_index(), j = index % RUN;
-      float* row = &at(warp_index(), index / RUN * 32 * RUN);
+    FOR(pass, VALUES / 32) {
+      const u32 index = pass * 32 + lane_index(), j = index % VECTOR_WIDTH;
+      float* row = &at(warp_index(), index / VECTOR_WIDTH * 32 * VECTOR_WIDTH);
       const auto place = [&](int lane) -> float& {
-        return row[lane * RUN + (RUN == 8 ? j ^ (lane & 4) : j)];
+        return row[lane * VECTOR_WIDTH + (VECTOR_WIDTH == 8 ? j ^ (lane & 4) : j)];
       };
       float column[32];
       FOR(lane, 32) column[lane] = place(lane);
-      transform_registers(column, [](int, int apart) { return is_left(apart * RUN); });
+      transform_registers(column, [](int, int apart) { return is_pending(apart * VECTOR_WIDTH); });
       FOR(lane, 32) place(lane) = column[lane];
     }
   }
 
   // The steps between warps. Each warp takes its share of every segment of its span.
   INLINE void finish(const Arguments& a, i64 tile_start) {
-    constexpr int SHARE = VALUES / SEGMENTS, N = min(RUN, SHARE);
+    constexpr int SHARE = VALUES / SEGMENTS, N = min(VECTOR_WIDTH, SHARE);
     SEGMENTS > 1 ? sync_block() : sync_warp();
     const int first_warp = warp_index() / SEGMENTS * SEGMENTS;
     FOR(u, SHARE / N) {
@@ -119,12 +119,13 @@ INLINE void finish(const Arguments& a, i64 tile_start, float (&values)[VALUES]) 
   if constexpr (USES_SHARED) {
     auto& tile = shared_memory<Shared>();
     FOR(v, VECTORS)
-      tile.template exchange<RUN, true>(warp_index(), element_of(v), values + v * RUN);
-    if constexpr (TURNS) tile.transform_lanes();
+      tile.template exchange<VECTOR_WIDTH, true>(warp_index(), element_of(v),
+                                                 values + v * VECTOR_WIDTH);
+    if constexpr (TRANSPOSES) tile.transform_lanes();
     tile.finish(a, tile_start);
   } else {
     const i64 start = tile_start + warp_index() * PER_WARP;
-    FOR(v, VECTORS) store_scaled<RUN>(a, start, element_of(v), values + v * RUN);
+    FOR(v, VECTORS) store_scaled<VECTOR_WIDTH>(a, start, element_of(v), values + v * VECTOR_WIDTH);
   }
 }
 
@@ -135,21 +136,24 @@ KERNEL void fwht(const Arguments a) {
 
   wait_for_predecessor();
   release_successor();
-  Packed<Real, RUN> runs[VECTORS][PARTS] = {};
+  Packed<Real, VECTOR_WIDTH> vectors[VECTORS][PARTS] = {};
   FOR(v, VECTORS) FOR(p, PARTS) {
     if (exists(a, start, element_of(v))) {
-      const Real* run =
-          address(a, a.x, a.x_strides, a.x_step, start + (p - part) * SPAN, element_of(v));
-      runs[v][p] = load_as<Packed<Real, RUN>>(run);
+      const Real* source =
+          address(a, a.x, a.x_strides, a.x_stride, start + (p - part) * SPAN, element_of(v));
+      vectors[v][p] = load_as<Packed<Real, VECTOR_WIDTH>>(source);
     }
   }
   FOR(v, VECTORS) FOR(p, PARTS) {
-    accumulate(Real{}, values + v * RUN, runs[v][p], count_ones(p & part) % 2 ? -1 : 1, p == 0);
+    const float sign = count_ones(p & part) % 2 ? -1 : 1;
+    accumulate(Real{}, values + v * VECTOR_WIDTH, vectors[v][p], sign, p == 0);
   }
-  transform_registers(values,
-                      [](int, int apart) { return is_left(apart < RUN ? apart : 32 * apart); });
+  transform_registers(values, [](int, int apart) {
+    return is_pending(apart < VECTOR_WIDTH ? apart : 32 * apart);
+  });
   FOR(bit, 5) FOR(i, VALUES) {
-    if (!TURNS && is_left(RUN << bit)) values[i] = butterfly_across_lanes(values[i], 1 << bit);
+    if (!TRANSPOSES && is_pending(VECTOR_WIDTH << bit))
+      values[i] = butterfly_across_lanes(values[i], 1 << bit);
   }
-  finish<(TURNS || SEGMENTS > 1)>(a, tile_start, values);
+  finish<(TRANSPOSES || SEGMENTS > 1)>(a, tile_start, values);
 }

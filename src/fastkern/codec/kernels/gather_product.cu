@@ -84,7 +84,7 @@ INLINE void multiply_tile(const Arguments& a, Shared& shared, int first_row, int
   const auto own_token = [](int round) { return (round * THREADS + thread_index()) / ROWS; };
   const auto bias = static_cast<const Real*>(a.bias);
   const float scale = load(a.row_scales + row);
-  const float addend = bias ? to_float(load(bias + row * a.bias_step)) : 0;
+  const float addend = bias ? to_float(load(bias + row * a.bias_stride)) : 0;
   float factors[ROUNDS];
   FOR(round, ROUNDS) factors[round] = load(a.factors + first_token + own_token(round) % TOKENS);
   sync_block();
@@ -99,7 +99,7 @@ INLINE void multiply_tile(const Arguments& a, Shared& shared, int first_row, int
     float total = 0;
     FOR(warp, WARPS) total += shared.sums[warp][own_token(round)][own_row];
     total = total * (scale * factors[round]) + addend;
-    store_floats<1>(a.out + locate(token, a.sizes, a.out_strides) + row * a.out_step, &total);
+    store_floats<1>(a.out + locate(token, a.sizes, a.out_strides) + row * a.out_stride, &total);
   }
 }
 

@@ -61,14 +61,14 @@ struct Builder {
         multiply(Half{}, dots[half][byte], entries[tile][0], entries[tile][1], vectors[half][byte]);
       }
       // Odd entries store their halves in the other order, or two would meet in the banks.
-      FOR(row, 2) FOR(turn, 2) {
-        Words<4> run;
+      FOR(row, 2) FOR(pass, 2) {
+        Words<4> words;
         FOR(byte, 4) {
           const u32 low = pack(Half{}, dots[0][byte][2 * row], dots[0][byte][2 * row + 1]);
           const u32 high = pack(Half{}, dots[1][byte][2 * row], dots[1][byte][2 * row + 1]);
-          run[byte] = turn ^ odd ? high : low;
+          words[byte] = pass ^ odd ? high : low;
         }
-        (first + (turn ^ odd) * 4)[(tile * 16 + row * 8) * 16] = run;
+        (first + (pass ^ odd) * 4)[(tile * 16 + row * 8) * 16] = words;
       }
     }
   }
@@ -86,7 +86,7 @@ struct Lookup {
     const int g = lane_index() / 4, t = lane_index() % 4;
     FOR(half, 2) banks[half] = (0x0C080400u ^ g % 4 * 0x04040404u) + chunk_of(half) * 0x10101010u;
     // Builds index * 256 + bank * 4. The sign of a bank's byte supplies the zeros.
-    FOR(turn, 4) selectors[turn] = 0xCC04 + turn + ((turn ^ g % 4) << 4);
+    FOR(pass, 4) selectors[pass] = 0xCC04 + pass + ((pass ^ g % 4) << 4);
     FOR(half, 2) own_sums[half] = g == 2 * t + half ? 0x3C00 : 0;
   }
 
@@ -94,11 +94,11 @@ struct Lookup {
   INLINE void add(float* sums, const Table& table, const Words<4> (&indices)[2][2],
                   int word) const {
     const char* plane = reinterpret_cast<const char*>(&table[0][word / 2][0][word % 2]);
-    FOR(turn, 4) {
+    FOR(pass, 4) {
       Words<4> dots;
       FOR(i, 4) {
         const u32 offset =
-            permute_bytes(indices[i % 2][i / 2][word], banks[i / 2], selectors[turn]);
+            permute_bytes(indices[i % 2][i / 2][word], banks[i / 2], selectors[pass]);
         dots[i] = *reinterpret_cast<const u16*>(plane + offset);
       }
       multiply(Half{}, sums, dots, own_sums);
@@ -176,7 +176,7 @@ INLINE void write_rows(const Arguments& a, Shared& shared, const Share& share) {
   const auto fetch = [&](int i) {
     if (Share::own_row(i) >= share.rows) return;
     scale = load(a.row_scales + share.first + Share::own_row(i));
-    if (bias) addend = to_float(load(bias + (share.first + Share::own_row(i)) * a.bias_step));
+    if (bias) addend = to_float(load(bias + (share.first + Share::own_row(i)) * a.bias_stride));
   };
   fetch(thread_index());
   sync_block();
@@ -190,7 +190,7 @@ INLINE void write_rows(const Arguments& a, Shared& shared, const Share& share) {
     float total = 0;
     FOR(sender, CLUSTER) total += shared.inbox[sender][i];
     total = total * scale + addend;
-    store_floats<1>(a.out + (share.first + Share::own_row(i)) * a.out_step, &total);
+    store_floats<1>(a.out + (share.first + Share::own_row(i)) * a.out_stride, &total);
   }
 }
 
@@ -205,7 +205,7 @@ struct Units {
 };
 
 INLINE void build_tables(const Arguments& a, Shared& shared, Units units) {
-  const Token<Real, DENSE> token{a.x, a.x_step, a.signs, int(a.width)};
+  const Token<Real, DENSE> token{a.x, a.x_stride, a.signs, int(a.width)};
   const bool rotates = BUILDERS == 4 || uniform_warp_index() < 4;
   Builder builder;
   float factor;
@@ -256,8 +256,8 @@ KERNEL void lookup_product(const Arguments a) {
   const Units units(a.padded_width);
   const bool builds = uniform_warp_index() < BUILDERS;
   if (builds) {
-    const int column = units.first / STAGES / 2 * WIDEST_BLOCK + thread_index() % 128 * 16;
-    if (column < a.width) prefetch(a.x + column * a.x_step), prefetch(a.signs + column);
+    const int column = units.first / STAGES / 2 * MAX_BLOCK + thread_index() % 128 * 16;
+    if (column < a.width) prefetch(a.x + column * a.x_stride), prefetch(a.signs + column);
     FOR(stage, STAGES) prefetch(a.codebooks + (stage * ENTRIES + thread_index() % 128 * 2) * D_SUB);
   }
   const Share share(a.rows);

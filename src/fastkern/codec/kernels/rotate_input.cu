@@ -9,17 +9,18 @@ KERNEL void rotate_input(const Arguments a) {
   const u32 index = block_index() / slices, slice = block_index() % slices;
   // Tokens are padded to whole tiles by repeating the last.
   const Real* row = a.x + locate(min<i64>(index, a.tokens - 1), a.sizes, a.x_strides);
-  const Token<Real, DENSE> token{row, a.x_step, a.signs, int(a.width)};
+  const Token<Real, DENSE> token{row, a.x_stride, a.signs, int(a.width)};
 
   wait_for_predecessor();
   release_successor();
   // All slices of a token need one factor, so each finds the whole token's peak.
   const auto scan = [&](int start, u32 peak) {
-    constexpr int RUN = DENSE ? 8 : 1;
-    float values[BATCH * RUN];
+    constexpr int VECTOR_WIDTH = DENSE ? 8 : 1;
+    float values[BATCH * VECTOR_WIDTH];
     FOR(i, BATCH) {
-      const int column = min(start + (i * THREADS + thread_index()) * RUN, token.width - RUN);
-      load_floats<RUN>(values + i * RUN, row + column * (DENSE ? 1 : a.x_step));
+      const int column =
+          min(start + (i * THREADS + thread_index()) * VECTOR_WIDTH, token.width - VECTOR_WIDTH);
+      load_floats<VECTOR_WIDTH>(values + i * VECTOR_WIDTH, row + column * (DENSE ? 1 : a.x_stride));
     }
     return peak_of(values, peak);
   };

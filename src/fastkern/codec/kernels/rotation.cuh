@@ -2,9 +2,9 @@
 #pragma once
 #include "butterflies.cuh"
 
-constexpr int WIDEST_BLOCK = 2048, SLICE = 1024;
+constexpr int MAX_BLOCK = 2048, SLICE = 1024;
 
-// A stretch of up to WIDEST_BLOCK columns has a block for each bit of its width, widest first.
+// A tile of up to MAX_BLOCK columns has a block for each bit of its width, widest first.
 INLINE int block_holding(int column, int width) {
   return column < width ? 0x80000000u >> leading_zeros(column ^ width) : 1;
 }
@@ -36,7 +36,7 @@ INLINE u32 peak_of(const float (&values)[N], u32 peak = 0) {
 template <class Real, bool DENSE>
 struct Token {
   const Real* first;
-  i64 step;
+  i64 stride;
   const i8* signs;
   int width;
 
@@ -49,7 +49,7 @@ struct Token {
     } else {
       FOR(j, 8) {
         const int inside = min(column + j, width - 1);
-        values[j] = to_float(load(first + inside * step)), flips[j] = load(signs + inside);
+        values[j] = to_float(load(first + inside * stride)), flips[j] = load(signs + inside);
       }
     }
     FOR(j, 8) {
@@ -65,27 +65,27 @@ struct SliceRotation {
   alignas(16) float quarters[4][SLICE / 4];
   alignas(16) u32 peaks[4];
 
-  INLINE static int stretch_width(int slice, int padded_width) {
-    return min(padded_width - slice / 2 * WIDEST_BLOCK, WIDEST_BLOCK);
+  INLINE static int tile_width(int slice, int padded_width) {
+    return min(padded_width - slice / 2 * MAX_BLOCK, MAX_BLOCK);
   }
 
   // The steps within each quarter, and the one between two slices. Returns its thread's peak.
   template <class Token>
   INLINE u32 begin(const Token& token, int slice, int padded_width) {
-    const int thread = thread_index() % THREADS, width = stretch_width(slice, padded_width);
+    const int thread = thread_index() % THREADS, width = tile_width(slice, padded_width);
     float values[8], others[8];
     token.read(values, slice * SLICE + thread * 8);
     token.read(others, (slice ^ 1) * SLICE + thread * 8);
-    if (width == WIDEST_BLOCK) FOR(j, 8) values[j] = (slice % 2 ? -1 : 1) * values[j] + others[j];
+    if (width == MAX_BLOCK) FOR(j, 8) values[j] = (slice % 2 ? -1 : 1) * values[j] + others[j];
     const int block = block_holding(slice % 2 * SLICE + thread * 8, width);
     transform_registers(values, [](int, int) { return true; });
     FOR(bit, 5) FOR(j, 8) {
       const float paired = butterfly_across_lanes(values[j], 1 << bit);
       if (8 << bit < block || bit < 2) values[j] = paired;
     }
-    Vector<float, 4> runs[2];
-    FOR(j, 8) runs[j / 4][j % 4] = values[j] *= inverse_root(block);
-    FOR(i, 2) reinterpret_cast<Vector<float, 4>*>(quarters)[2 * thread + i] = runs[i];
+    Vector<float, 4> vectors[2];
+    FOR(j, 8) vectors[j / 4][j % 4] = values[j] *= inverse_root(block);
+    FOR(i, 2) reinterpret_cast<Vector<float, 4>*>(quarters)[2 * thread + i] = vectors[i];
     return peak_of(values);
   }
 
@@ -99,7 +99,7 @@ struct SliceRotation {
   template <class Write>
   INLINE void finish(int slice, int padded_width, float factor, Write write) const {
     const int thread = thread_index() % THREADS;
-    const int left = stretch_width(slice, padded_width) - slice % 2 * SLICE;
+    const int left = tile_width(slice, padded_width) - slice % 2 * SLICE;
     float values[8];
     FOR(i, 8) values[i] = quarters[i / 2][2 * thread + i % 2] * factor;
     transform_registers(values, [&](int i, int apart) {

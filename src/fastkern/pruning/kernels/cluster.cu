@@ -1,7 +1,7 @@
 // Clusters one item's recycled tokens by density peaks, as `assign_tokens` in reference.py does.
 // Four neighbouring lanes take a token, and share out the others.
-#include "losers.cuh"
-#include "work.cuh"
+#include "dropped.cuh"
+#include "workspace.cuh"
 
 constexpr int TEAM = 4, DROPPED = -1;
 constexpr double FAR = 1e300;
@@ -13,7 +13,7 @@ INLINE double min_in_team(double value) {
 }
 
 struct Clustering {
-  Work work;
+  Workspace work;
   int count;
 
   INLINE double get(int which, int token) const { return load(work.vector(which) + token); }
@@ -98,27 +98,28 @@ struct Clustering {
 KERNEL void cluster(const Arguments a) {
   wait_for_predecessor();
   release_successor();
-  const Losers losers(a, block_index());
-  const Clustering c{Work(a, block_index()), losers.recycled};
+  const Dropped dropped(a, block_index());
+  const Clustering c{Workspace(a, block_index()), dropped.recycled};
   const auto assign = [&](int index, i64 target) {
-    const i64 offset = block_index() * a.out_strides[0] + losers.position(index) * a.out_strides[1];
+    const i64 offset =
+        block_index() * a.out_strides[0] + dropped.position(index) * a.out_strides[1];
     store(a.out + offset, target);
   };
 
   double trace = 0;
   for (int i = lane_index(); i < c.count; i += 32) trace += c.dot(i, i);
   const bool prunes = is_finite(sum_across<32>(trace));
-  for (int i = losers.dropped - losers.tokens + thread_index(); i < losers.dropped; i += THREADS)
-    assign(i, prunes && i >= 0 ? DROPPED : losers.position(i));
+  for (int i = dropped.count - dropped.tokens + thread_index(); i < dropped.count; i += THREADS)
+    assign(i, prunes && i >= 0 ? DROPPED : dropped.position(i));
   if (!prunes) return;
 
   for (int i = thread_index(); i < c.count; i += THREADS) {
     store(c.work.vector(NORM) + i, c.dot(i, i));
-    store<double>(c.work.vector(POSITION) + i, losers.position(i));
+    store<double>(c.work.vector(POSITION) + i, dropped.position(i));
   }
   sync_block();
   c.fill(DENSITY, [&](int i) { return c.log_density(i, min<i64>(a.neighbors, c.count - 1)); });
   c.fill(MERIT, [&](int i) { return c.log_merit(i); });
-  c.fill(CENTER_WEIGHT, [&](int i) { return c.center_weight(i, losers.centers); });
+  c.fill(CENTER_WEIGHT, [&](int i) { return c.center_weight(i, dropped.centers); });
   c.for_each([&](int i) { return c.center_of(i); }, assign);
 }

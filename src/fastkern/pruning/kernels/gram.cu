@@ -6,6 +6,6 @@ KERNEL void gram(const Arguments a) {
   const Real* matrix = a.matrices + locate(tile.item, a.sizes, a.matrix_strides);
   wait_for_predecessor();
   release_successor();
-  const auto row_at = [&](int row) { return matrix + row * a.row_step; };
-  tile.compute(Work(a, tile.item), a.side, a.length, a.step, row_at);
+  const auto row_at = [&](int row) { return matrix + row * a.row_stride; };
+  tile.compute(Workspace(a, tile.item), a.side, a.length, a.stride, row_at);
 }

@@ -1,8 +1,8 @@
 // The dot products of an item's rows, in fp64. A block takes a tile, and its warps share the sums.
 #pragma once
-#include "work.cuh"
+#include "workspace.cuh"
 
-constexpr int TILE = 16, RUN = 8;
+constexpr int TILE = 16, DEPTH = 8;
 static_assert(THREADS == TILE * TILE);
 
 template <class T>
@@ -19,19 +19,20 @@ struct GramTile {
 
   // Equal rows get equal products wherever they lie, because all sums run in the same order.
   template <class Locate>
-  INLINE void compute(const Work& work, int rows, i64 length, i64 step, Locate row_at) const {
+  INLINE void compute(const Workspace& work, int rows, i64 length, i64 stride,
+                      Locate row_at) const {
     if (left > top || top >= rows) return;
     const Real* firsts[4];
     FOR(i, 4)
       firsts[i] = row_at(min((i < 2 ? top : left) + i % 2 * 8 + lane_index() / 4, rows - 1));
 
     double sums[2][2][2] = {};
-    ROLLED for (i64 start = 4 * RUN * warp_index(); start < length; start += 4 * RUN * WARPS) {
+    ROLLED for (i64 start = 4 * DEPTH * warp_index(); start < length; start += 4 * DEPTH * WARPS) {
       const i64 first = start + lane_index() % 4;
-      Real values[RUN][4];
-      FOR(k, RUN) FOR(i, 4)
-        values[k][i] = load(firsts[i] + min(first + 4 * k, length - 1) * step);
-      FOR(k, RUN) {
+      Real values[DEPTH][4];
+      FOR(k, DEPTH) FOR(i, 4)
+        values[k][i] = load(firsts[i] + min(first + 4 * k, length - 1) * stride);
+      FOR(k, DEPTH) {
         double wide[4];
         FOR(i, 4) wide[i] = first + 4 * k < length ? to_double(values[k][i]) : 0;
         FOR(i, 2) FOR(j, 2) multiply(sums[i][j], wide[i], wide[2 + j]);

@@ -3,9 +3,9 @@
 // The step at `pivot` reflects by I - v v', which clears that row left of its last two entries.
 // With p = A v and w = p - (v'p / 2) v, that turns A into A - v w' - w v'.
 #pragma once
-#include "work.cuh"
+#include "workspace.cuh"
 
-// An item's vectors. Neighbouring pivots take turns with their v and p.
+// An item's vectors. Neighbouring pivots alternate between two copies of their v and p.
 enum { DIAGONAL, OFF_DIAGONAL, V, P = V + 2 };
 
 // For the row x left of the diagonal, v is `scale` times x with `shift` added to its last entry.

@@ -14,21 +14,22 @@ def merge_kernel(
     out_strides: tl.tuple,
     visual_strides: tl.tuple,
     tokens: tl.int32,
-    runs: tl.int32,
+    vectors: tl.int32,
     blocks: tl.int32,
     BLOCK: tl.constexpr,
-    RUN: tl.constexpr,
+    VECTOR_WIDTH: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    """Strides count runs of `RUN` elements."""
+    """Strides count vectors of `VECTOR_WIDTH` elements."""
     row = tl.program_id(0) // blocks
     item, position = row // tokens, row % tokens
     column = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
-    visual_ptr += item * visual_strides[0] * RUN + column * (1 if RUN > 1 else visual_strides[2])
-    out_ptr += (item * out_strides[0] + position * out_strides[1]) * RUN
-    out_ptr += column * (1 if RUN > 1 else out_strides[2])
+    visual_stride = 1 if VECTOR_WIDTH > 1 else visual_strides.column
+    visual_ptr += item * visual_strides.batch * VECTOR_WIDTH + column * visual_stride
+    out_ptr += (item * out_strides.batch + position * out_strides.row) * VECTOR_WIDTH
+    out_ptr += column * (1 if VECTOR_WIDTH > 1 else out_strides.column)
     target_ptr += item.to(tl.int64) * tokens
-    inside = column < runs * RUN
+    inside = column < vectors * VECTOR_WIDTH
 
     wait_for_predecessor(ARCH)
     release_successor(ARCH)
@@ -40,6 +41,7 @@ def merge_kernel(
         members = tl.where(target == position, other, tokens)
         member = tl.min(members)
         while member < tokens:
-            total += tl.load(visual_ptr + member * visual_strides[1] * RUN, inside).to(tl.float32)
+            member_ptr = visual_ptr + member * visual_strides.row * VECTOR_WIDTH
+            total += tl.load(member_ptr, inside).to(tl.float32)
             member = tl.min(tl.where(members > member, members, tokens))
     tl.store(out_ptr, total, inside)

@@ -24,14 +24,14 @@ def sum_kernel(
     ARCH: tl.constexpr,
 ) -> None:
     item, token = _own_tokens(tokens, BLOCK)
-    attention_ptr += item * strides[0] + token[:, None] * strides[2]
+    attention_ptr += item * strides.batch + token[:, None] * strides.column
     wait_for_predecessor(ARCH)
     release_successor(ARCH)
     sums = tl.zeros((BLOCK, 32), tl.float64)
     for start in range(0, texts, 32):
         text = start + tl.arange(0, 32)[None, :]
         inside = (token < tokens)[:, None] & (text < texts)
-        sums += tl.load(attention_ptr + text * strides[1], inside, other=0.0).to(tl.float64)
+        sums += tl.load(attention_ptr + text * strides.row, inside, other=0.0).to(tl.float64)
     score = tl.sum(sums, 1)
     # NaN has no place in an order, and its item stays whole anyway.
     tl.store(score_ptr + item * tokens + token, tl.where(score == score, score, 0), token < tokens)

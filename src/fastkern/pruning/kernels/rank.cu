@@ -5,7 +5,7 @@ constexpr int GRID = 16, TILES = 8, SIDE = GRID * TILES, NO_RANK = -1;
 static_assert(THREADS == GRID * GRID);
 
 struct Shared {
-  // Steps take turns with x, because one reads it until the next begins.
+  // Steps alternate between two copies of x, because one reads it until the next begins.
   double x[2][SIDE], p[SIDE], parts[GRID][SIDE + 1];
   u32 counts[2][WARPS];
 };
@@ -29,7 +29,7 @@ struct Corner {
   }
 
   template <int N>
-  INLINE void step(Shared& shared, const Work& work, int pivot) {
+  INLINE void step(Shared& shared, const Workspace& work, int pivot) {
     double* x = shared.x[pivot % 2];
     if (row(N - 1) == pivot) {
       FOR(j, N) x[column(j)] = column(j) < pivot ? entries[N - 1][j] : 0;
@@ -61,14 +61,14 @@ struct Corner {
   }
 
   template <int N>
-  INLINE void reduce(Shared& shared, const Work& work, int side) {
+  INLINE void reduce(Shared& shared, const Workspace& work, int side) {
     ROLLED for (int pivot = min(side, N * GRID) - 1; pivot >= (N - 1) * GRID; pivot--)
       step<N>(shared, work, pivot);
     if constexpr (N > 1) reduce<N - 1>(shared, work, side);
   }
 };
 
-INLINE void tridiagonalize(Shared& shared, const Work& work) {
+INLINE void tridiagonalize(Shared& shared, const Workspace& work) {
   const int side = min<i64>(work.side, SIDE);
   Corner corner;
   FOR(i, TILES) FOR(j, TILES) {
@@ -86,7 +86,7 @@ INLINE void tridiagonalize(Shared& shared, const Work& work) {
 }
 
 // Eigenvalues above `bound` times `unit`: the positive pivots of the shifted matrix.
-INLINE int count_above(const Work& work, double bound, double unit) {
+INLINE int count_above(const Workspace& work, double bound, double unit) {
   const double scale = 1 / unit;
   double pivot = 1;
   int count = 0;
@@ -100,7 +100,7 @@ INLINE int count_above(const Work& work, double bound, double unit) {
 }
 
 // The largest entry, or NaN. The largest eigenvalue is one to three times as large.
-INLINE double peak_of(const Work& work) {
+INLINE double peak_of(const Workspace& work) {
   double peak = 0, fault = 0;
   for (int i = lane_index(); i < 2 * work.side; i += 32) {
     const double entry = load(work.vector(DIAGONAL) + i);
@@ -110,7 +110,7 @@ INLINE double peak_of(const Work& work) {
   return peak + sum_across<32>(fault);
 }
 
-INLINE int rank_of(Shared& shared, const Work& work, double rtol) {
+INLINE int rank_of(Shared& shared, const Workspace& work, double rtol) {
   const double peak = peak_of(work);
   if (!(peak > 0)) return peak == 0 ? 0 : NO_RANK;
   double largest = 1, width = 2;
@@ -127,7 +127,7 @@ INLINE int rank_of(Shared& shared, const Work& work, double rtol) {
 
 KERNEL void rank(const Arguments a) {
   auto& shared = shared_memory<Shared>();
-  const Work work(a, block_index());
+  const Workspace work(a, block_index());
   wait_for_predecessor();
   release_successor();
   double rows = a.rows;

@@ -3,15 +3,15 @@
 #include "householder.cuh"
 
 KERNEL void reflect(const Arguments a) {
-  const int pivot = a.pivot, blocks = cdiv(pivot, WARPS), turn = pivot % 2;
+  const int pivot = a.pivot, blocks = cdiv(pivot, WARPS), parity = pivot % 2;
   const int row = block_index() % blocks * WARPS + warp_index();
-  const Work work(a, block_index() / blocks);
+  const Workspace work(a, block_index() / blocks);
   wait_for_predecessor();
   release_successor();
   if (row >= pivot) return;
 
   const auto last_step = [&](int which, int i) {
-    return pivot == a.side - 1 ? 0 : load(work.vector(which + 1 - turn) + i);
+    return pivot == a.side - 1 ? 0 : load(work.vector(which + 1 - parity) + i);
   };
   double overlap = 0;
   for (int j = lane_index(); j <= pivot; j += 32) overlap += last_step(V, j) * last_step(P, j);
@@ -41,8 +41,8 @@ KERNEL void reflect(const Arguments a) {
   product = sum_across<32>(product) + reflection.shift * own_last;
   if (lane_index() > 0) return;
   const double shifted = row == pivot - 1 ? own + reflection.shift : own;
-  store(work.vector(V + turn) + row, reflection.scale * shifted);
-  store(work.vector(P + turn) + row, reflection.scale * product);
+  store(work.vector(V + parity) + row, reflection.scale * shifted);
+  store(work.vector(P + parity) + row, reflection.scale * product);
   if (row > 0) return;
   store(work.vector(DIAGONAL) + pivot, diagonal);
   store(work.vector(OFF_DIAGONAL) + pivot, reflection.norm);

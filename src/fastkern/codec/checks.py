@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -11,10 +9,8 @@ from fastkern.codec.format import D_SUB, ENTRIES, GROUP, STAGES, group_count, pa
 from fastkern.runtime import checks
 from fastkern.runtime.checks import Output
 
-WIDEST_TRANSFORM = 32768
+MAX_TRANSFORM_WIDTH = 32768
 MAX_FEATURES = 2**24
-MAX_TOKENS = 96
-"""Beyond this many, restoring the weight and multiplying densely is quicker."""
 
 
 def check_codebooks(codebooks: Tensor) -> None:
@@ -33,11 +29,13 @@ def check_features(name: str, rows: int, columns: int) -> None:
         )
 
 
-def check_layer_dtype(name: str, tensor: Tensor) -> None:
-    checks.check_dtype(name, tensor, checks.FLOATS[:2] if tensor.is_cuda else checks.FLOATS)
-
-
-def check_width(x: Tensor, width: int) -> None:
+def check_input(x: Tensor, width: int) -> None:
+    checks.check_dtype("x", x, checks.FLOATS)
+    if x.dtype == torch.float32 and x.is_cuda:
+        raise TypeError(
+            "x must have dtype torch.float16 or torch.bfloat16 on a GPU, got torch.float32; "
+            "cast the model, or run it under torch.autocast"
+        )
     if x.ndim == 0 or x.shape[-1] != width:
         raise ValueError(f"x must have shape (..., {width}), got {tuple(x.shape)}")
 
@@ -57,15 +55,15 @@ def decode(codebooks: Tensor, indices: Tensor, scales: Tensor) -> Output:
     return Output((indices.shape[1] * D_SUB,), torch.float16, device)
 
 
-def fwht(x: Tensor, scale: float) -> Output:
+def fwht(x: Tensor, scale: float | None) -> Output:
     checks.check_dtype("x", x, checks.FLOATS)
-    widths = (1 << power for power in range(WIDEST_TRANSFORM.bit_length()))
+    widths = (1 << power for power in range(MAX_TRANSFORM_WIDTH.bit_length()))
     if x.ndim == 0 or not any(x.shape[-1] == width for width in widths):
         raise ValueError(
-            f"x must end in an axis whose size is a power of two up to {WIDEST_TRANSFORM}, "
+            f"x must end in an axis whose size is a power of two up to {MAX_TRANSFORM_WIDTH}, "
             f"got shape {tuple(x.shape)}"
         )
-    if not abs(scale) <= torch.finfo(torch.float32).max:
+    if scale is not None and not abs(scale) <= torch.finfo(torch.float32).max:
         raise ValueError(f"scale must be finite in fp32, got {scale}")
     return Output(tuple(x.shape), x.dtype, x.device)
 
@@ -90,21 +88,32 @@ def check_packed(
     return rows, columns
 
 
-def dequantize(*inputs: Tensor) -> Output:
-    *packed, like = inputs
+def dequantize(
+    codebooks: Tensor,
+    indices: Tensor,
+    scales: Tensor,
+    row_scales: Tensor,
+    signs: Tensor,
+    like: Tensor,
+) -> Output:
     checks.check_dtype("like", like, checks.FLOATS)
-    checks.check_device("like", like, packed[0].device)
-    return Output(check_packed(*packed), like.dtype, like.device)
+    checks.check_device("like", like, codebooks.device)
+    shape = check_packed(codebooks, indices, scales, row_scales, signs)
+    return Output(shape, like.dtype, like.device)
 
 
-def packed_linear(x: Tensor, *inputs: Tensor) -> Output:
-    *packed, bias = inputs
-    rows, columns = check_packed(*packed)
-    checks.check_device("x", x, packed[0].device)
-    check_layer_dtype("x", x)
-    check_width(x, columns)
-    if (tokens := math.prod(x.shape[:-1])) > MAX_TOKENS:
-        raise ValueError(f"x must have at most {MAX_TOKENS} rows, got {tokens}")
+def packed_linear(
+    x: Tensor,
+    codebooks: Tensor,
+    indices: Tensor,
+    scales: Tensor,
+    row_scales: Tensor,
+    signs: Tensor,
+    bias: Tensor | None,
+) -> Output:
+    rows, columns = check_packed(codebooks, indices, scales, row_scales, signs)
+    checks.check_device("x", x, codebooks.device)
+    check_input(x, columns)
     if bias is not None:
         checks.check_matches("bias", bias, Output((rows,), x.dtype, x.device))
     return Output((*x.shape[:-1], rows), x.dtype, x.device)

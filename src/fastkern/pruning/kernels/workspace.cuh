@@ -1,12 +1,12 @@
 // One item's scratch memory: a symmetric matrix in fp64, and six vectors.
 #pragma once
 
-struct Work {
+struct Workspace {
   double* matrix;
   i64 side;
 
-  INLINE Work(const Arguments& a, i64 item)
-      : matrix(a.work + item * a.side * (a.side + 6)), side(a.side) {}
+  INLINE Workspace(const Arguments& a, i64 item)
+      : matrix(a.workspace + item * a.side * (a.side + 6)), side(a.side) {}
   INLINE double* row(int index) const { return matrix + index * side; }
   INLINE double* vector(int index) const { return row(side + index); }
 };

@@ -1,0 +1,229 @@
+"""A linear layer whose weight stays packed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from fastkern.codec import checks
+from fastkern.codec.encoder import PackedWeight, encode
+from fastkern.codec.format import BITS_PER_STAGE
+from fastkern.codec.ops import DEQUANTIZE, MAX_TOKENS, PACKED_LINEAR
+from fastkern.codec.search import DEFAULT_BEAM
+from fastkern.runtime import autocast
+from fastkern.runtime.checks import FLOATS, check_device, check_dtype, check_is_tensor, check_shape
+
+
+class QuantizedLinear(nn.Module):
+    """A drop-in for `nn.Linear` whose weight is stored at 2, 3 or 4 bits.
+
+    It computes in fp16 or bf16, and on the CPU in fp32 too. On a GPU, an fp32 layer runs under
+    autocast. Casting it changes the dtype of its input, output and bias, and never its packed
+    weight. Its tensors are its own, and keep their storage unless they change device.
+
+    Args:
+        weight: From `encode`. The layer holds a copy, on the same device.
+        bias: `(out_features,)` or None. The layer holds a copy in `dtype` that needs no gradient.
+        dtype: That of the input and the output: fp16, bf16 or fp32.
+
+    Raises:
+        TypeError: A dtype is wrong.
+        ValueError: The tensors' shapes or devices do not belong together.
+    """
+
+    codebooks: Tensor
+    indices: Tensor
+    scales: Tensor
+    row_scales: Tensor
+    signs: Tensor
+    bias: nn.Parameter | None
+    _like: Tensor
+
+    def __init__(self, weight: PackedWeight, bias: Tensor | None, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.out_features, self.in_features = checks.check_packed(*weight)
+        self.bits = len(weight.codebooks) * BITS_PER_STAGE
+        # Loading a state writes in place, which must reach no other layer.
+        for name, tensor in weight._asdict().items():
+            self.register_buffer(name, tensor.detach().clone())
+        self._owns_codebooks = True
+        # Empty, and cast along with the module: it carries the layer's dtype.
+        self.register_buffer("_like", weight.scales.new_empty(0, dtype=dtype), persistent=False)
+        check_dtype("the layer", self._like, FLOATS)
+        self.register_parameter("bias", None)
+        if bias is not None:
+            check_shape("bias", bias, (self.out_features,))
+            self.bias = nn.Parameter(bias.detach().to(self._like, copy=True), requires_grad=False)
+
+    @classmethod
+    def from_linear(
+        cls,
+        linear: nn.Linear,
+        bits: int,
+        *,
+        codebooks: Tensor | None = None,
+        beam: int = DEFAULT_BEAM,
+        seed: int = 0,
+        progress: bool = True,
+    ) -> Self:
+        """Encodes a dense layer, which stays as it is.
+
+        Args:
+            linear: Of any size, in fp16, bf16 or fp32.
+            bits: Per weight: 2, 3 or 4.
+            codebooks: fp16 `(bits, 256, 8)`; by default the shipped ones.
+            beam: Paths kept per vector, from 1 to 256. Wider is slower and more accurate.
+            seed: Chooses the rotation's signs. The global random state is not touched.
+            progress: Shows a bar on stderr once a second has passed.
+
+        Returns:
+            A layer with `linear`'s dtype, device, bias and training mode.
+
+        Raises:
+            TypeError: `linear` is no `nn.Linear`, or has another dtype.
+            ValueError: Its weight is empty or not finite, or an option is out of range.
+        """
+        if not isinstance(linear, nn.Linear):
+            raise TypeError(f"linear must be an nn.Linear, got {type(linear).__name__}")
+        check_dtype("linear.weight", linear.weight, FLOATS)
+        weight = encode(
+            linear.weight, bits, codebooks=codebooks, beam=beam, seed=seed, progress=progress
+        )
+        return cls(weight, linear.bias, linear.weight.dtype).train(linear.training)
+
+    @property
+    def packed(self) -> PackedWeight:
+        """The five tensors that hold the weight. They are the layer's own, not copies."""
+        return PackedWeight(self.codebooks, self.indices, self.scales, self.row_scales, self.signs)
+
+    @property
+    def weight(self) -> Tensor:
+        """`dequantize()`, for code that reads a linear layer's weight. Each use builds it anew."""
+        return self.dequantize()
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        """Restores the dense weight in its original basis.
+
+        Args:
+            dtype: fp16, bf16 or fp32; by default the layer's.
+
+        Returns:
+            A new tensor `(out_features, in_features)`, saturated to `dtype`'s finite range.
+
+        Raises:
+            TypeError: `dtype` is none of the three.
+        """
+        like = self._like if dtype is None else self._like.to(dtype)
+        call = DEQUANTIZE.traced if is_dynamo_compiling() else DEQUANTIZE.eager
+        return call(None, *self.packed, like)
+
+    def forward(self, x: Tensor | None = None, *, input: Tensor | None = None) -> Tensor:
+        """Computes `x @ weight.T + bias`. Up to 96 tokens, it never builds the dense weight.
+
+        Args:
+            x: `(..., in_features)` in the layer's dtype; under autocast, in fp16, bf16 or fp32.
+            input: `nn.Linear`'s name for `x`. Give one of the two.
+
+        Returns:
+            `(..., out_features)` in the layer's dtype, or under autocast in autocast's.
+
+        Raises:
+            TypeError: `x` has another dtype, or is fp32 on a GPU without autocast.
+            ValueError: `x` has another width or device.
+        """
+        # Through `self.name`, each of these would cost half a microsecond.
+        held: Any = self._buffers
+        bias: Any = self._parameters["bias"]
+        if input is not None:
+            if x is not None:
+                raise TypeError("give x or input, got both")
+            x = input
+        if (
+            not isinstance(x, Tensor)
+            or x.dtype != held["_like"].dtype
+            or torch._C._is_any_autocast_enabled()
+        ):
+            x, bias = self._cast(x, bias)
+        if is_dynamo_compiling():
+            return PACKED_LINEAR.traced(None, x, *self.packed, bias)
+        # The op makes the same switch, at more cost to the host. A subclass's size may be symbolic.
+        if type(x) is Tensor and x.numel() > MAX_TOKENS * self.in_features:
+            check_device("x", x, held["_like"].device)
+            checks.check_input(x, self.in_features)
+            return nn.functional.linear(x, self.dequantize(x.dtype), bias)
+        stored = held["codebooks"], held["indices"], held["scales"]
+        return PACKED_LINEAR.eager(None, x, *stored, held["row_scales"], held["signs"], bias)
+
+    def _cast(self, x: Any, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Follows autocast as `nn.Linear` does. Without it, a wrong dtype is an error."""
+        check_is_tensor("x", x)
+        if x.dtype in FLOATS and autocast.is_enabled(x.device):
+            dtype = torch.get_autocast_dtype(x.device.type)
+            return x.to(dtype), None if bias is None else bias.to(dtype)
+        check_dtype("x", x, [self._like.dtype])
+        return x, bias
+
+    @torch.no_grad()
+    def warmup(self, batch: Sequence[int], length: Sequence[int]) -> None:
+        """Compiles the kernels for inputs `(batch, length, in_features)` and their slices.
+
+        Call it under the autocast, if any, that the layer will run under. It runs no hook.
+
+        Args:
+            batch: The batch sizes to come.
+            length: The sequence lengths to come.
+
+        Raises:
+            TypeError: The layer is fp32, on a GPU and not under autocast.
+        """
+        # One plan compiles for every count up to the switch. Batch and length merge into one
+        # axis unless the input is sliced or transposed.
+        x = self._like.new_zeros(2, 2, self.in_features)
+        self.forward(x)
+        self.forward(x.transpose(0, 1))
+        if max(batch, default=0) * max(length, default=0) > MAX_TOKENS:
+            self.forward(x.new_zeros(MAX_TOKENS + 1, self.in_features))
+
+    def extra_repr(self) -> str:
+        """Returns the sizes and the bits, as `print(layer)` shows them."""
+        sizes = f"in_features={self.in_features}, out_features={self.out_features}"
+        return f"{sizes}, bias={self.bias is not None}, bits={self.bits}"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        packed, held = self.packed._asdict(), self._buffers
+        held.update(dict.fromkeys(packed))
+        try:
+            super()._apply(fn, recurse)
+            for name, tensor in packed.items():
+                packed[name] = _moved(tensor, fn)
+        finally:
+            held.update(packed)
+        return self
+
+    def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
+        codebooks = self.codebooks
+        super()._load_from_state_dict(*arguments, **options)
+        if self.codebooks is not codebooks:
+            # It was assigned, from a state in which many layers may hold this one tensor.
+            self.codebooks = self.codebooks.clone()
+            self._like = self.codebooks.new_empty(0, dtype=self._like.dtype)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_owns_codebooks" not in state:
+            # In pickles without this mark, layers share one tensor.
+            self.codebooks, self._owns_codebooks = self.codebooks.clone(), True
+
+
+def _moved(tensor: Tensor, convert: Callable[[Tensor], Tensor]) -> Tensor:
+    """Follows a module's move and escapes its cast. A tensor that need not move is returned."""
+    data = tensor.view(torch.uint8)
+    converted = convert(data)
+    if converted is data:
+        return tensor
+    is_cast = converted.dtype != torch.uint8
+    return tensor.to(converted.device) if is_cast else converted.view(tensor.dtype)

@@ -1,0 +1,174 @@
+"""Plans a few tokens' product with a packed weight: by lookup for one, by gather for more."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from fastkern.codec.format import D_SUB, ROW_MULTIPLE
+from fastkern.codec.planning.weights import KERNELS, SharedCodebooks, Weight
+from fastkern.runtime import indexing
+from fastkern.runtime.indexing import cdiv
+from fastkern.runtime.plan import Gpu, Launch, Operand, Plan, Pointer, scratch
+
+# These mirror the kernels, which assert that their shared memory fits.
+_SLICE, _CHUNK = 1024, 128
+_ROTATION_WARPS, _ROTATION_BYTES = 4, 5 * 1024
+_LOOKUP_BYTES, _LOOKUP_ROWS = 168 * 1024, 4096
+_BUILDERS, _READERS, _MAX_CLUSTER = 4, 12, 8
+_GATHER_WARPS, _TOKEN_TILES = 8, (1, 2, 4)
+
+
+class GatherTile(NamedTuple):
+    row_tiles: int
+    """Of 16 rows."""
+    words: int
+    """Of indices, per load."""
+
+
+class _Product(NamedTuple):
+    out: Operand
+    x: Operand
+    weight: Weight
+    bias: Operand | None
+
+    @property
+    def tokens(self) -> int:
+        return math.prod(self.x.shape[:-1])
+
+    def arguments(self) -> dict[str, Pointer | int | None]:
+        return {
+            **self.weight.arguments(),
+            "out": self.out.pointer(),
+            "x": self.x.pointer(),
+            "bias": self.bias.pointer() if self.bias else None,
+            "out_stride": self.out.strides[-1],
+            "x_stride": self.x.strides[-1],
+            "bias_stride": self.bias.strides[0] if self.bias else 0,
+        }
+
+
+class _Rotated(NamedTuple):
+    """The scratch memory that `rotate_input` fills: fp16 tokens, then an fp32 factor for each."""
+
+    padded_tokens: int
+    padded_width: int
+
+    @property
+    def factors_offset(self) -> int:
+        return 2 * self.padded_tokens * self.padded_width
+
+    @property
+    def nbytes(self) -> int:
+        return self.factors_offset + 4 * self.padded_tokens
+
+    def arguments(self) -> dict[str, Pointer]:
+        factors = scratch(torch.float32, self.factors_offset)
+        return {"rotated": scratch(torch.float16), "factors": factors}
+
+
+def gather_tile(gpu: Gpu, rows: int) -> GatherTile:
+    """A taller tile reads the tokens less often, but makes fewer blocks."""
+    return GatherTile(2, 2) if rows > 16 * gpu.multiprocessors else GatherTile(1, 4)
+
+
+def _lookup(gpu: Gpu, product: _Product) -> Launch:
+    weight = product.weight
+    units = cdiv(weight.padded_width, _SLICE) * weight.stages
+    cluster = min(_MAX_CLUSTER, 1 << units.bit_length() - 1)
+    return Launch(
+        KERNELS / "lookup_product.cu",
+        grid=(cluster * min(cdiv(weight.rows, 32), gpu.multiprocessors), 1, 1),
+        warps=_BUILDERS + _READERS,
+        arguments=product.arguments(),
+        constants={
+            "Real": product.x.dtype,
+            "DENSE": product.x.widest_run() == D_SUB,
+            "STAGES": weight.stages,
+            "WHOLE": weight.padded_width % _CHUNK == 0,
+            "STRADDLES": weight.padded_width % _SLICE != 0,
+            "BUILDERS": _BUILDERS,
+        },
+        shared_bytes=_LOOKUP_BYTES,
+        cluster=cluster,
+        min_blocks=cluster * cdiv(weight.rows, _LOOKUP_ROWS),
+    )
+
+
+def _rotation(product: _Product, rotated: _Rotated, tile: GatherTile) -> Launch:
+    x, weight = product.x, product.weight
+    return Launch(
+        KERNELS / "rotate_input.cu",
+        grid=(rotated.padded_tokens * cdiv(weight.padded_width, _SLICE), 1, 1),
+        warps=_ROTATION_WARPS,
+        arguments={
+            "signs": weight.signs.pointer(),
+            "width": weight.width,
+            "padded_width": weight.padded_width,
+            "x": x.pointer(),
+            "x_stride": x.strides[-1],
+            **rotated.arguments(),
+            "tokens": product.tokens,
+            **indexing.axis_arguments(indexing.leading_axes(x.shape, x.strides), "x"),
+        },
+        constants={"Real": x.dtype, "DENSE": x.widest_run() == D_SUB, "WORDS": tile.words},
+        shared_bytes=_ROTATION_BYTES,
+    )
+
+
+def _gather(
+    gpu: Gpu, product: _Product, rotated: _Rotated, tile: GatherTile, token_tiles: int
+) -> Launch:
+    out, rows, tokens = product.out, 16 * tile.row_tiles, 8 * token_tiles
+    shared = SharedCodebooks.fitting(gpu, product.weight.stages)
+    return Launch(
+        KERNELS / "gather_product.cu",
+        grid=(cdiv(product.weight.rows, rows) * cdiv(product.tokens, tokens), 1, 1),
+        warps=_GATHER_WARPS,
+        arguments={
+            **product.arguments(),
+            **rotated.arguments(),
+            "tokens": product.tokens,
+            # The output's axes alone, so that the input's layout compiles nothing here.
+            **indexing.axis_arguments(indexing.leading_axes(out.shape, out.strides), "out"),
+        },
+        constants={
+            "Real": out.dtype,
+            **shared.constants,
+            "ROW_TILES": tile.row_tiles,
+            "TOKEN_TILES": token_tiles,
+            "WORDS": tile.words,
+        },
+        shared_bytes=max(shared.nbytes, 4 * _GATHER_WARPS * tokens * (rows + 4)),
+    )
+
+
+def packed_linear(
+    gpu: Gpu,
+    out: Operand,
+    x: Operand,
+    codebooks: Operand,
+    indices: Operand,
+    scales: Operand,
+    row_scales: Operand,
+    signs: Operand,
+    bias: Operand | None,
+) -> Plan:
+    weight = Weight(codebooks, indices, scales, row_scales, signs)
+    product = _Product(out, x, weight, bias)
+    tokens, width = product.tokens, weight.padded_width
+
+    tile = gather_tile(gpu, weight.rows)
+    tile = tile._replace(words=math.gcd(tile.words, width // ROW_MULTIPLE))
+    token_tiles = next((n for n in _TOKEN_TILES if 8 * n >= tokens), _TOKEN_TILES[-1])
+    rotated = _Rotated(tokens + -tokens % (8 * token_tiles), width + -width % (_CHUNK * tile.words))
+    rotation = _rotation(product, rotated, tile)
+    gathers = {n: _gather(gpu, product, rotated, tile, n) for n in _TOKEN_TILES}
+    can_look_up = gpu.has_clusters and gpu.shared_bytes >= _LOOKUP_BYTES
+    lookups = [_lookup(gpu, product)] if can_look_up else []
+    alternatives = [*lookups, rotation, *gathers.values()]
+    if tokens == 1 and lookups:
+        return Plan(lookups, alternatives)
+    return Plan([rotation, gathers[token_tiles]], alternatives, rotated.nbytes)
