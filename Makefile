@@ -29,7 +29,7 @@ test-neuron: $(VENV)/.has-test
 
 bench: $(VENV)/.has-bench
 	@git diff --quiet HEAD -- src || echo "Note: asv measures commits, not your edits in src/."
-	$(RUN) benchmarks.harness.register
+	$(RUN) history.register
 	$(RUN) asv run $(ASV_ARGS) 'HEAD^!'
 	$(RUN) history.site
 

@@ -12,8 +12,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.harness import machine, register
-from history import checkout, faults
+from benchmarks.harness import machine
+from history import checkout, faults, register
 from history.checkout import Refusal
 from history.faults import Fault
 

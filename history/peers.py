@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import compare, kernels
-from benchmarks.harness import machine, register
+from benchmarks.harness import machine
 from benchmarks.harness.case import FLOOR, OURS, Unsupported
-from history import checkout, store
+from history import checkout, register, store
 from history.checkout import Refusal
 from history.standings import Snapshot, headline
 
@@ -62,7 +62,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     name = Path(register.register(), f"{checkout.commit('HEAD')[:8]}.peers.gz")
     with store.every_store() as stores:
         stored = [folder / name for folder in (options.store, *stores) if (folder / name).exists()]
-        snapshot = store.load(stored[0]) if stored else take(compare_flags)
+        snapshot = store.load_snapshot(stored[0]) if stored else take(compare_flags)
     if wrong := [" ".join(case["key"]) for case in snapshot["cases"] if not case["ours"]]:
         raise Refusal(f"nothing was stored, because fastkern is wrong in {', '.join(wrong)}")
     store.add_packed(options.store / name, snapshot)

@@ -4,47 +4,53 @@ from __future__ import annotations
 
 import argparse
 import itertools
-import sys
 import tempfile
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.harness import machine, register
-from history import checkout, store
+from benchmarks.harness import selection
+from history import asv_compat, checkout, register, store
+
+_A_BENCHMARK_RAISED = 2
 
 
-def _measured(name: str, stores: list[Path]) -> set[str]:
-    """The commits in the series of this machine, Python, torch and Triton."""
-    facts = machine.asv_facts() | {"python": "{}.{}".format(*sys.version_info)}
-    stored = (store.load(path) for folder in stores for path in folder.glob(store.RESULTS))
-    wanted = (facts | {"machine": name}).items()
-    return {each["commit_hash"] for each in stored if wanted <= each["params"].items()}
-
-
-def _first_parents(revisions: str) -> list[str]:
-    return checkout.git("rev-list", "--first-parent", "--end-of-options", revisions, "--").split()
+def _measured(machine: str, stores: list[Path], pattern: str) -> set[str]:
+    """The commits that this machine has measured in each of its environments, whole or as asked."""
+    environments = defaultdict(set)
+    for run in store.runs(stores):
+        patterns = asv_compat.selection(run) or [""]
+        if run["params"]["machine"] == machine and {"", pattern} & {*patterns}:
+            environments[run["commit_hash"]].add(run["env_name"])
+    wanted = set(asv_compat.environment_names())
+    return {commit for commit, names in environments.items() if wanted <= names}
 
 
 def _wanted(names: Sequence[str], measured: set[str]) -> list[str]:
     """Oldest first, so that an interrupted run leaves no gap behind its last commit."""
     if names:
-        ranges = (_first_parents(n)[::-1] if ".." in n else [checkout.commit(n)] for n in names)
+        ranges = (
+            checkout.first_parents(n)[::-1] if ".." in n else [checkout.commit(n)] for n in names
+        )
         return [each for each in dict.fromkeys(itertools.chain(*ranges)) if each not in measured]
-    line = _first_parents("HEAD")
+    line = checkout.first_parents("HEAD")
     new = list(itertools.takewhile(lambda each: each not in measured, line))
     return new[:1] if new == line else new[::-1]
 
 
-def _measure(commit: str, target: Path, asv_options: list[str]) -> bool:
+def measure(commit: str, target: Path, pattern: str = "") -> bool:
+    """Returns whether the commit was stored."""
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        status = checkout.asv("run", *asv_options, f"{commit}^!", results_dir=folder)
-        paths = list(folder.glob(store.RESULTS))
-        if status or not paths:
+        folder, options = Path(name), [f"--bench={pattern}"] if pattern else []
+        status = checkout.asv("run", "--show-stderr", *options, f"{commit}^!", results_dir=folder)
+        runs = list(store.runs([folder]))
+        # One benchmark's failure is a result, as it is to asv.
+        has_ended = status in (0, _A_BENCHMARK_RAISED)
+        if not has_ended or not runs or any(map(asv_compat.never_started, runs)):
             return False
-        store.copy_missing(folder, target, "*/machine.json")
-        for path in paths:
-            store.add_packed(target / f"{path.relative_to(folder)}.gz", store.load_results(path))
+        store.copy_missing(folder, target, store.MACHINES)
+        for run in runs:
+            store.add_run(target, run)
     return True
 
 
@@ -53,14 +59,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     add = parser.add_argument
     add("commits", nargs="*", help="commits or ranges; default: those since the last one stored")
     add("--store", type=Path, default=store.OWN, help="default: .asv/history")
-    add("--bench", metavar="REGEX", help="only the series that match")
+    add("--bench", type=selection.pattern, default="", metavar="REGEX", help="only these series")
     options = parser.parse_args(argv)
+    # A stored file is never replaced, so a damaged one would swallow the new measurement.
+    store.require_sound(options.store)
     with store.every_store() as stores:
-        measured = _measured(register.register(), [*stores, options.store])
+        measured = _measured(register.register(), [*stores, options.store], options.bench)
     wanted, failed = _wanted(options.commits, measured), []
-    asv_options = ["--show-stderr", *([f"--bench={options.bench}"] if options.bench else [])]
     for number, commit in enumerate(wanted, 1):
-        is_stored = _measure(commit, options.store, asv_options)
+        is_stored = measure(commit, options.store, options.bench)
         failed += [] if is_stored else [commit]
         outcome = "stored" if is_stored else "could not be measured"
         print(f"{commit[:8]} {outcome} ({number} of {len(wanted)})", flush=True)

@@ -1,47 +1,78 @@
-"""asv's results as one value for each series, and the names that people read."""
+"""A series is one benchmark with one combination of its parameters. This names and titles them."""
 
 from __future__ import annotations
 
 import ast
-import itertools
-import math
 import re
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from history import units
+
+RIGHT, SHARE, SPILLS = "track_within_tolerance", "track_tolerance_used", "track_spills"
+
 _SPELLINGS = {"gpu": "GPU", "cpu": "CPU", "dma": "DMA", "nki": "NKI", "sm90": "sm_90"}
+_KINDS = {"time": "time", "timeraw": "time", "mem": "size", "peakmem": "peak memory"}
 _TRACK_TITLES = {
-    "time_100_calls": "time of 100 calls",
+    "track_damped_wall_ratio": "wall ratio",
     "track_wall_ratio_with_out": "wall ratio with out=",
 }
+_CASE = re.compile(r"([A-Za-z]\w*) (\S+ )*\d+(x\d+)*( .*)?")
 
 
-def _spelled(words: list[str]) -> str:
-    return " ".join(_SPELLINGS.get(word.lower(), word.lower()) for word in words)
+def _words(identifier: str) -> str:
+    words = re.split(r"_|(?<=[a-z\d])(?=[A-Z])", identifier)
+    return " ".join(_SPELLINGS.get(word.lower(), word.lower()) for word in words if word)
 
 
 def track_title(track: str) -> str:
-    return _TRACK_TITLES.get(track) or _spelled(track.split("_")[1:])
+    """`track_gpu_time` is `GPU time`, and `time_100_calls` is `time of 100 calls`."""
+    kind, _, rest = _words(track).replace("peak mem ", "peakmem ", 1).partition(" ")
+    return _TRACK_TITLES.get(track) or (f"{_KINDS[kind]} of {rest}" if kind in _KINDS else rest)
 
 
 def title(benchmark: str) -> str:
     """`codec.GpuProduct.track_gpu_time` is `codec, GPU product: GPU time`."""
-    family, cls, track = benchmark.split(".")
-    return f"{family}, {_spelled(re.findall('[A-Z][^A-Z]*', cls))}: {track_title(track)}"
+    name = Name(benchmark)
+    owner = f"{name.family}, {_words(name.cls.replace('.', '_'))}" if name.cls else name.family
+    return f"{owner}: {track_title(name.track)}"
+
+
+def _plain(text: str) -> str:
+    """A string parameter without its quotes. Any other stays as its repr."""
+    try:
+        return str(ast.literal_eval(text)) if text[:1] in ("'", '"') else text
+    except (SyntaxError, ValueError):
+        return text
 
 
 class Name(NamedTuple):
-    family: str
-    cls: str
-    track: str
-    key: tuple[str, ...]
+    benchmark: str
+    """asv's dotted name: any packages, the module, any class, and the function."""
+    params: tuple[str, ...] = ()
+    """The repr of each parameter, as asv stores it."""
 
     @classmethod
-    def of(cls, benchmark: str, reprs: tuple[str, ...]) -> Name:
-        return cls(*benchmark.split("."), tuple(map(ast.literal_eval, reprs)))
+    def of(cls, benchmark: str, reprs: Iterable[str]) -> Name:
+        return cls(benchmark, tuple(reprs))
 
     @property
-    def benchmark(self) -> str:
-        return ".".join(self[:3])
+    def family(self) -> str:
+        """The module or package directly under benchmarks/."""
+        return self.benchmark.partition(".")[0] if "." in self.benchmark else "benchmarks"
+
+    @property
+    def cls(self) -> str:
+        """All between the family and the function. It may be empty, or hold dots."""
+        return ".".join(self.benchmark.split(".")[1:-1])
+
+    @property
+    def track(self) -> str:
+        return self.benchmark.rpartition(".")[2]
+
+    @property
+    def key(self) -> tuple[str, ...]:
+        return tuple(map(_plain, self.params))
 
     @property
     def case(self) -> str:
@@ -49,41 +80,33 @@ class Name(NamedTuple):
 
     @property
     def op(self) -> str:
-        return f"{self.family}.{self.case.split()[0]}"
+        """The op, if the parameters name one and a size as a `Case` does. Else the class."""
+        are_strings = all(param.startswith("'") for param in self.params)
+        if are_strings and (case := _CASE.fullmatch(self.case)):
+            return f"{self.family}.{case[1]}"
+        return f"{self.family}.{self.cls}" if self.cls else self.benchmark
 
     def of_track(self, track: str) -> Name:
-        return self._replace(track=track)
+        return self._replace(benchmark=self.benchmark.removesuffix(self.track) + track)
 
     def __str__(self) -> str:
-        return f"{self.benchmark}({', '.join(map(repr, self.key))})"
+        """As asv prints it, and as its `--bench` matches it."""
+        return f"{self.benchmark}({', '.join(self.params)})" if self.params else self.benchmark
 
 
 class Value(NamedTuple):
     median: float | None
-    """None if it failed."""
+    """As stored. None if the benchmark failed."""
     statistics: Any = None
     samples: Any = None
+    unit: str = ""
+    """The stored unit, such as `1 + ULP`."""
 
 
 Series = dict[Name, Value]
 """What was skipped is absent."""
 
 
-def read(results: Any) -> Series:
-    found = {}
-    for benchmark in results.get_all_result_keys():
-        axes = results.get_result_params(benchmark)
-        getters = results.get_result_value, results.get_result_stats, results.get_result_samples
-        columns = (get(benchmark, axes) for get in getters)
-        for reprs, median, *rest in zip(itertools.product(*axes), *columns, strict=True):
-            if median is None or not math.isnan(median):
-                found[Name.of(benchmark, reprs)] = Value(median, *rest)
-    return found
-
-
-def shown(name: Name, value: Value | None) -> str:
-    if value is None or value.median is None:
-        return "n/a" if value is None else "failed"
-    if re.search("time|latency", name.track):
-        return f"{value.median * 1e6:.4g} µs" if value.median < 0.01 else f"{value.median:.3g} s"
-    return f"{value.median:.4g}"
+def shown(value: Value | None) -> str:
+    """In its real unit."""
+    return units.show(value.median, value.unit) if value else "n/a"

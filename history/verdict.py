@@ -7,17 +7,18 @@ from collections import defaultdict
 from collections.abc import Collection
 from typing import NamedTuple
 
-from asv.commands.compare import _is_result_better
+from tabulate import tabulate
 
-from benchmarks.harness.errors import WORST
-from history import series
-from history.series import Name, Series, Value
+from history import asv_compat, series, units
+from history.series import RIGHT, SHARE, SPILLS, Name, Series, Value
+from history.units import WORST
 
 FACTOR = 1.1
+# Raw time on shared cores moves by more than `FACTOR` from one minute to the next.
+CPU_TIME_FACTOR = 1.5
 CRASHES, NAN, WRONG, STOPPED = "crashes", "gives NaN", "out of tolerance", "stopped running"
 NEVER_RAN = "runs on neither commit"
-RIGHT, SHARE, SPILLS = "track_within_tolerance", "track_tolerance_used", "track_spills"
-_MOST_ROWS = 20
+_MAX_ROWS = 20
 
 
 class Finding(NamedTuple):
@@ -29,8 +30,26 @@ class Finding(NamedTuple):
     remark: str = ""
 
     @property
+    def is_rise(self) -> bool:
+        return self.severity[0] == 1
+
+    @property
     def may_be_noise(self) -> bool:
-        return bool(self.after and self.after.statistics)
+        return self.is_rise and bool(
+            self.after.statistics or self.name.track.startswith("peakmem_")
+        )
+
+
+def factor(name: Name) -> float:
+    """By how much a stored value must rise to count."""
+    return CPU_TIME_FACTOR if name.cls == "CpuLoop" else FACTOR
+
+
+def has_risen(name: Name, old: Value, new: Value) -> bool:
+    if old.median is None or new.median is None:
+        return False
+    is_higher = new.median > old.median + (factor(name) - 1) * abs(old.median)
+    return is_higher and asv_compat.differ_significantly(old, new)
 
 
 def wrong_results(before: Series, after: Series) -> list[Finding]:
@@ -56,13 +75,11 @@ def _change(name: Name, old: Value | None, new: Value | None) -> Finding | None:
     if new.median is None or (name.track == SPILLS and new.median >= WORST):
         return Finding((2, 1), f"{track} failed", name, old, new)
     if old is None and name.track == SPILLS:
-        old = Value(1)  # A new kernel has no history, but should not spill either.
-    if old is None or old.median is None:
+        old = Value(1, unit=new.unit)  # A new kernel has no history, but should not spill either.
+    if old is None or not has_risen(name, old, new):
         return None
-    if not _is_result_better(old.median, new.median, old[1:], new[1:], FACTOR):
-        return None
-    ratio = new.median / old.median if old.median else math.inf
-    return Finding((1, ratio), track, name, old, new, f" {ratio:.2f}x worse")
+    values = old.median, new.median, new.unit
+    return Finding((1, units.ratio(*values)), track, name, old, new, f" {units.change(*values)}")
 
 
 def ranked(found: list[Finding]) -> list[Finding]:
@@ -93,16 +110,21 @@ def grouped(found: list[Finding]) -> list[list[Finding]]:
     return list(groups.values())
 
 
+def table(rows: Collection[Collection[object]], headers: Collection[str]) -> str:
+    """In Markdown."""
+    cells = [[" ".join(str(cell).split()).replace("|", "\\|") for cell in row] for row in rows]
+    return tabulate(cells, list(headers), "github", disable_numparse=True)
+
+
 def markdown(found: list[Finding], scope: str) -> str:
     if not found:
         return f"**No regression** in {scope}"
-    groups = grouped(found)
-    lines = [f"**{len(groups)} regression{'s' * (len(groups) > 1)}** in {scope}", ""]
-    lines += ["| op | fault | series | worst of them | before | after |", "|---" * 6 + "|"]
-    for worst, *others in groups[:_MOST_ROWS]:
-        values = (series.shown(worst.name, value) for value in (worst.before, worst.after))
+    groups, rows = grouped(found), []
+    for worst, *others in groups[:_MAX_ROWS]:
         cells = worst.name.op, worst.fault + worst.remark, 1 + len(others), f"`{worst.name}`"
-        lines.append(f"| {' | '.join(map(str, (*cells, *values)))} |")
-    if len(groups) > _MOST_ROWS:
-        lines += ["", f"And {len(groups) - _MOST_ROWS} more."]
-    return "\n".join(lines)
+        rows.append((*cells, series.shown(worst.before), series.shown(worst.after)))
+    parts = [f"**{len(groups)} regression{'s' * (len(groups) > 1)}** in {scope}"]
+    parts.append(table(rows, ("op", "fault", "series", "worst of them", "before", "after")))
+    if len(groups) > _MAX_ROWS:
+        parts.append(f"And {len(groups) - _MAX_ROWS} more.")
+    return "\n\n".join(parts)

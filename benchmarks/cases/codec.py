@@ -189,6 +189,10 @@ class Encoding(_Codec):
     def metrics(self, result: Any, errors: Errors) -> dict[str, float]:
         return {"MSE": errors.relative_l2**2}
 
+    @property
+    def tolerance(self) -> str:
+        return f"MSE of {MOST_MSE[self.bits]}"
+
     def tolerance_used(self, errors: Errors, inputs: Inputs, truth: Truth) -> float:
         return errors.relative_l2**2 / MOST_MSE[self.bits]
 

@@ -94,6 +94,10 @@ class Layout(Case):
             rounded = self.eager(inputs).allocating()
         return Truth(layout_peers.EAGER[self.op](*wide), rounded.dtype, rounded=rounded)
 
+    @property
+    def tolerance(self) -> str:
+        return "1 ULP from the fp32 sum" if self.op == _POOL else "the bits of eager PyTorch"
+
     def tolerance_used(self, errors: Errors, inputs: Inputs, truth: Truth) -> float:
         return share(errors.ulp_from_rounded, 1 if self.op == _POOL else 0)
 

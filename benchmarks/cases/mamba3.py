@@ -91,6 +91,10 @@ class _Mamba3(Case):
     def metrics(self, result: Any, errors: Errors) -> dict[str, float]:
         return {"relative L2": errors.relative_l2}
 
+    @property
+    def tolerance(self) -> str:
+        return f"relative L2 of {MOST_ERROR[self.dtype]:g}"
+
     def tolerance_used(self, errors: Errors, inputs: Inputs, truth: Truth) -> float:
         return errors.relative_l2 / MOST_ERROR[self.dtype]
 

@@ -84,6 +84,10 @@ class Rank(_Pruning):
     def comparable(self, result: Any) -> torch.Tensor:
         return result.float()
 
+    @property
+    def tolerance(self) -> str:
+        return "exact"
+
     def tolerance_used(self, errors: Errors, inputs: Inputs, truth: Truth) -> float:
         return share(errors.max_ulp, 0)
 
@@ -116,6 +120,10 @@ class Packing(_Pruning):
         width, *lengths = self.size
         held = sum(tensor.untyped_storage().nbytes() for tensor in result)
         return {"of padded bytes": held / (4 * width * len(lengths) * max(lengths))}
+
+    @property
+    def tolerance(self) -> str:
+        return "exact"
 
     def tolerance_used(self, errors: Errors, inputs: Inputs, truth: Truth) -> float:
         return share(errors.max_ulp, 0)

@@ -120,6 +120,11 @@ class Case(ABC):
     @abstractmethod
     def truth(self, inputs: Inputs) -> Truth: ...
 
+    @property
+    def tolerance(self) -> str:
+        """What `tolerance_used` is a share of, in words."""
+        return "1 ULP"
+
     def tolerance_used(self, errors: Errors, inputs: Inputs, truth: Truth) -> float:
         """fastkern's error as a share of what it may be: by default, of one ULP."""
         return errors.max_ulp

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks.harness import errors, memory, timers
+from benchmarks.harness import errors, machine, memory, timers
 from benchmarks.harness.case import FLOOR, Calls, Case, Inputs, Unsupported
 
 SAMPLES_PER_VISIT = 5
@@ -138,6 +138,10 @@ class Venue(NamedTuple):
     machines: tuple[str, ...]
     """The default devices of the machines that run it."""
     examine: Callable[[Case, torch.device], Record] = verify
+
+    def lacks_triton(self) -> bool:
+        """Whether this venue needs Triton, and it is not installed."""
+        return self.examine is not verify and machine.package_version("triton") == "none"
 
 
 _ANYWHERE = ("cpu", "cuda", "neuron")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import json
 import os
 import re
@@ -18,6 +19,18 @@ def exported() -> list[str]:
     return json.loads(os.environ.get(_VARIABLE, "[]"))
 
 
-def includes(patterns: Sequence[str], benchmark: str, key: Sequence[str]) -> bool:
-    series = f"{benchmark}({', '.join(map(repr, key))})"
-    return not patterns or any(re.search(pattern, series) for pattern in patterns)
+def includes(patterns: Sequence[str], series: str) -> bool:
+    return not patterns or any(re.search(each, series) for each in patterns)
+
+
+def exactly(series: str) -> str:
+    return f"^{re.escape(series)}$"
+
+
+def pattern(text: str) -> str:
+    """Checks a command-line argument."""
+    try:
+        re.compile(text)
+    except re.error as error:
+        raise argparse.ArgumentTypeError(f"expected a regular expression, got {text!r}") from error
+    return text

@@ -86,10 +86,15 @@ class Recorded(ABC):
 
 def tracked_classes() -> Iterator[type[Recorded]]:
     """Those of every module in benchmarks/, as asv finds them."""
-    for found in pkgutil.walk_packages(benchmarks.__path__, "benchmarks."):
-        for name, cls in vars(importlib.import_module(found.name)).items():
-            is_public = inspect.isclass(cls) and not name.startswith("_")
-            if is_public and issubclass(cls, Recorded) and not inspect.isabstract(cls):
+    for found in pkgutil.walk_packages(benchmarks.__path__, "benchmarks.", lambda _: None):
+        try:
+            module = importlib.import_module(found.name)
+        except Exception:
+            # An ordinary benchmark may import what an old commit lacks. asv fails it alone.
+            continue
+        for name, cls in vars(module).items():
+            is_own = inspect.isclass(cls) and cls.__module__ == found.name and name[0] != "_"
+            if is_own and issubclass(cls, Recorded) and not inspect.isabstract(cls):
                 yield cls
 
 
@@ -103,7 +108,8 @@ def selected(patterns: Sequence[str]) -> Iterator[tuple[type[Recorded], Case, li
     for cls in tracked_classes():
         names = {t: f"{cls.prefix()}.{t}" for t in dir(cls) if t.startswith("track_")}
         for case in cls.cases() if kind in cls.venue.machines else ():
-            if chosen := [t for t in names if selection.includes(patterns, names[t], case.key)]:
+            params = f"({', '.join(map(repr, case.key))})"
+            if chosen := [t for t in names if selection.includes(patterns, names[t] + params)]:
                 yield cls, case, chosen
 
 

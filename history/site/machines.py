@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 from urllib.parse import quote, urlencode
 
 from asv.graph import Graph
-from asv.results import iter_results
 
-from history import checkout, series, store, verdict
+from history import asv_compat, checkout, store, verdict
 from history.series import Name, Series
 from history.site.offline import GRAPHS
 
@@ -117,12 +116,13 @@ def load(conf: Any, benchmarks: Any) -> list[Machine]:
     """Those with the longest history first."""
     branch = conf.branches[0]
     commits, groups, machines = _commits(branch), defaultdict(dict), []
-    results = [each for each in iter_results(conf.results_dir) if each.commit_hash in commits]
-    every_param = dict.fromkeys(name for each in results for name in each.params)
+    results = [
+        each for each in store.runs([Path(conf.results_dir)]) if each["commit_hash"] in commits
+    ]
+    every_param = dict.fromkeys(name for each in results for name in each["params"])
     for each in results:
-        current = set(each.get_result_keys(benchmarks))
-        values = {n: v for n, v in series.read(each).items() if n.benchmark in current}
-        groups[json.dumps(each.params, sort_keys=True)][each.commit_hash] = values
+        values = asv_compat.read(each, benchmarks)
+        groups[json.dumps(each["params"], sort_keys=True)][each["commit_hash"]] = values
     for text, values in groups.items():
         params = json.loads(text)
         graph = Path(Graph.get_file_path(every_param | params | {"branch": branch}, "any"))

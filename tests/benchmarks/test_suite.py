@@ -56,11 +56,12 @@ def test_the_loop_leaves_a_crash_to_the_tracks(monkeypatch):
     ],
 )
 def test_only_selected_cases_are_measured(monkeypatch, arguments, expected):
-    plugin, asked = pytest.importorskip("benchmarks.harness.asv_environment"), []
+    plugin, asked = pytest.importorskip("history.asv_plugin"), []
     monkeypatch.setattr("os.environ", {})
     monkeypatch.setattr("sys.argv", ["asv", *arguments])
     monkeypatch.setattr(suite.machine, "default_device", lambda: torch.device("cpu"))
     monkeypatch.setattr(recording, "record_all", lambda jobs: asked.extend(jobs) or jobs)
+    monkeypatch.setattr(plugin.Results, "save", plugin.Results.save)
     plugin.setup()
     suite.measure()
     assert {job.case.key[0]: job.is_timed for job in asked} == expected

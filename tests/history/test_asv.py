@@ -90,7 +90,7 @@ def test_registering_keeps_what_asv_knows(project, others):
     path.write_text(json.dumps(entries | {"version": 1}))
     try:
         for _ in range(2):
-            done = project.run(".venv/bin/python", "-m", "benchmarks.harness.register")
+            done = project.run(".venv/bin/python", "-m", "history.register")
             assert done.returncode == 0, done.stderr
         known = json.loads(path.read_text())
     finally:
@@ -118,8 +118,8 @@ def test_check_sees_what_asv_cannot_in_a_clone_without_main(project):
     finally:
         project.git("branch", "--move", "aside", "main")
     assert done.returncode != 0
-    assert re.search(r"gelu_quick \| out of tolerance on both commits", done.stdout), done.stderr
-    assert re.search(r"silu_and_mul_quant \| stopped running", done.stdout)
+    assert re.search(r"gelu_quick +\| out of tolerance on both commits", done.stdout), done.stderr
+    assert re.search(r"silu_and_mul_quant +\| stopped running", done.stdout)
     assert (harmless.returncode, harmless.stdout[:17]) == (0, "**No regression**")
 
 

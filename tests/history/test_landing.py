@@ -17,10 +17,14 @@ def page(tmp_path, monkeypatch):
     """Takes each series' class and track with its values over commits, and gives lines of text."""
 
     def render(history, clock):
-        names = {Name("layout", cls, track, KEY): each for (cls, track), each in history.items()}
+        names = {
+            Name.of(f"layout.{cls}.{track}", map(repr, KEY)): each
+            for (cls, track), each in history.items()
+        }
         measured = {
             machines.Commit(str(i) * 40, "2026-01-01", "change"): {
-                name: Value(values[i]) for name, values in names.items()
+                name: Value(values[i], unit="seconds" * ("time" in name.track))
+                for name, values in names.items()
             }
             for i in range(2)
         }

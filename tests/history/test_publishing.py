@@ -1,7 +1,6 @@
 """`make history`, `make peers` and `make publish`, from fresh clones of a local bare remote."""
 
 import gzip
-import json
 import os
 import shlex
 import signal
@@ -127,11 +126,10 @@ def test_a_stored_file_is_never_replaced(tmp_path):
 @pytest.mark.parametrize(
     ("content", "complaint"),
     [
-        (gzip.compress(json.dumps({"results": {"a": [[1, float("inf")]]}}).encode()), "a has inf"),
         (gzip.compress(b"{}")[:-5], "expected stored results"),
         (b"\x1f\x8b\x08\x00\x00\x00\x00\x00\x00\x03\xff\xff\xff", "expected stored results"),
     ],
-    ids=["inf", "cut", "garbled"],
+    ids=["cut", "garbled"],
 )
 def test_damaged_results_are_named_before_asv_sees_them(tmp_path, content, complaint):
     (tmp_path / "a.json.gz").write_bytes(content)

@@ -1,18 +1,40 @@
 """The results that come with the repository."""
 
-import json
 import shutil
 
 import pytest
 import torch
-from asv.results import Results
 
-from history import check, checkout, series, standings, store, verdict
+from history import accepted, asv_compat, check, checkout, standings, store, verdict
 from tests.history.browser import browsing
 from tests.history.project import ROOT, Project
 
 FILES = sorted(store.SHIPPED.glob(store.RESULTS))
 SNAPSHOTS = sorted(store.SHIPPED.glob(store.SNAPSHOTS))
+
+
+@pytest.fixture(scope="module")
+def suite():
+    return asv_compat.discover()
+
+
+def test_every_stored_value_still_shows(suite):
+    for path in FILES:
+        stored = [value for row in store.load(path)["results"].values() for value in row[0]]
+        shown = asv_compat.read(store.load_results(path), suite).values()
+        assert [each.median for each in shown] == [value for value in stored if value == value]
+
+
+def test_the_gelu_tail_is_accepted_at_its_stored_level_and_no_higher(suite):
+    runs = sorted(store.runs([store.SHIPPED]), key=lambda run: run["date"])
+    found = verdict.findings(*(asv_compat.read(run, suite) for run in runs[:2]))
+    errors = [each for each in found if each.fault == "error"]
+    assert {each.name.key[:2] for each in errors} == {("gelu_and_mul", "fp32")}
+    entries = accepted.load(suite)
+    for each in errors:
+        higher = each.after._replace(median=1.11 * each.after.median)
+        assert accepted.covering(entries, each.name, each.after, "any")
+        assert not accepted.covering(entries, each.name, higher, "any")
 
 
 def test_every_benchmark_that_was_stored_is_still_in_the_suite():
@@ -30,12 +52,10 @@ def test_the_readme_gives_the_newest_figures_against_the_peers():
     assert standings.headline(snapshots[newest]) in (ROOT / "README.md").read_text()
 
 
-def test_the_verdict_expects_of_a_gpu_only_what_one_has_given(tmp_path, monkeypatch):
-    path = tmp_path / "results.json"
-    path.write_text(json.dumps(max(map(store.load, FILES), key=lambda each: each["date"])))
-    given = series.read(Results.load(str(path)))
+def test_the_verdict_expects_of_a_gpu_only_what_one_has_given(suite, monkeypatch):
+    given = asv_compat.read(max(store.runs([store.SHIPPED]), key=lambda run: run["date"]), suite)
     cases = {name.of_track("") for name in given}
-    monkeypatch.setattr(check.machine, "default_device", lambda: torch.device("cuda"))
+    monkeypatch.setattr(check.suite.machine, "default_device", lambda: torch.device("cuda"))
     # Cases that are newer than these results have nothing to show.
     required = [name for name in check.expected([])[0] if name.of_track("") in cases]
     assert len(required) > 100

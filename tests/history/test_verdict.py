@@ -1,3 +1,4 @@
+# ruff: noqa: RUF001
 import pytest
 import torch
 
@@ -9,11 +10,11 @@ STATISTICS = {"repeat": 15}
 
 
 def name(case, track="track_error"):
-    return Name("family", "Gpu", track, (case,))
+    return Name(f"family.Gpu.{track}", (repr(case),))
 
 
 def timing(median):
-    return Value(median, STATISTICS, [median * (1 + step / 1000) for step in range(-7, 8)])
+    return Value(median, STATISTICS, [median * (1 + n / 1000) for n in range(-7, 8)], "seconds")
 
 
 def faults(before, after):
@@ -29,9 +30,9 @@ def test_worst_first():
         ("old", "out of tolerance on both commits"),
         ("failing", "error failed"),
         ("gone", "stopped running"),
-        ("zero", "error infx worse"),
-        ("far", "error 3.00x worse"),
-        ("near", "error 1.11x worse"),
+        ("zero", "error worse"),
+        ("far", "error 3.00× worse"),
+        ("near", "error 1.11× worse"),
     ]
 
 
@@ -53,22 +54,23 @@ def test_a_wrong_case_is_named_once(share, fault):
 def test_a_rise_within_tolerance_is_named_once():
     after = {name("op"): 1.9, name("op", SHARE): 1.9, name("other", SHARE): 1.9}
     found = faults(dict.fromkeys(after, 1), after)
-    assert found == [("op", "error 1.90x worse"), ("other", "tolerance used 1.90x worse")]
+    assert found == [("op", "error 1.90× worse"), ("other", "tolerance used 1.90× worse")]
 
 
 def test_a_kernel_born_spilling_or_never_compiling_fails():
     broken, new = name("broken", "track_spills"), name("new", "track_spills")
     found = faults({broken: 1e6 + 1}, {broken: 1e6 + 1, new: 9})
-    assert found == [("broken", "spills failed"), ("new", "spills 9.00x worse")]
+    assert found == [("broken", "spills failed"), ("new", "spills 9.00× worse")]
 
 
 def test_one_op_cannot_crowd_out_another():
     slow = {name(f"loud {size}", "track_gpu_time"): size for size in range(2, 50)}
     slow[name("quiet 1", "track_gpu_time")] = 1.2
     sides = [{key: timing(1e-6) for key in slow}, {k: timing(v * 1e-6) for k, v in slow.items()}]
-    assert verdict.markdown(verdict.findings(*sides), "all").splitlines()[4:] == [
-        "| family.loud | GPU time 49.00x worse | 48 | `family.Gpu.track_gpu_time('loud 49')` | 1 µs | 49 µs |",  # noqa: E501
-        "| family.quiet | GPU time 1.20x worse | 1 | `family.Gpu.track_gpu_time('quiet 1')` | 1 µs | 1.2 µs |",  # noqa: E501
+    rows = verdict.markdown(verdict.findings(*sides), "all").splitlines()[4:]
+    assert [" ".join(row.split()) for row in rows] == [
+        "| family.loud | GPU time 49.00× worse | 48 | `family.Gpu.track_gpu_time('loud 49')` | 1 µs | 49 µs |",  # noqa: E501
+        "| family.quiet | GPU time 1.20× worse | 1 | `family.Gpu.track_gpu_time('quiet 1')` | 1 µs | 1.2 µs |",  # noqa: E501
     ]
 
 
@@ -81,8 +83,8 @@ def test_a_series_that_the_suite_skips_on_both_commits_fails():
 
 @pytest.mark.parametrize(("triton", "excused"), [("3.6", set()), ("none", {"Sm90", "Simulated"})])
 def test_only_the_lack_of_triton_excuses_a_series(monkeypatch, triton, excused):
-    monkeypatch.setattr(check.machine, "default_device", lambda: torch.device("cpu"))
-    monkeypatch.setattr(check.machine, "package_version", lambda _: triton)
+    monkeypatch.setattr(check.suite.machine, "default_device", lambda: torch.device("cpu"))
+    monkeypatch.setattr(check.suite.machine, "package_version", lambda _: triton)
     classes = [{each.cls for each in names} for names in check.expected(["^activation"])]
     assert classes == [{"PortableCpu", "Sm90", "Simulated"} - excused, excused]
 
@@ -95,10 +97,10 @@ def test_a_timing_counts_only_if_it_rises_every_time(monkeypatch):
 
     def measure(base, head, patterns):
         asked.append(len(patterns))
-        return before, after | next(repeats)
+        return {"env": check.Comparison("device", before, after | next(repeats))}
 
     monkeypatch.setattr(check, "measure", measure)
-    found = check.confirmed(verdict.findings(before, after), "base", "head")
+    found = check.confirmed({"env": verdict.findings(before, after)}, "base", "head")["env"]
     assert ({each.name.case for each in found}, asked) == ({"always", "error"}, [3, 2])
 
 
