@@ -142,7 +142,7 @@ class SimulatedPacking(suite.Recorded):
     """The packing kernel in the CUDA emulator."""
 
     params = (("pack_varlen_batch 48x12x1x30 fp32",),)
-    case, venue = cases.EmulatedPacking, measuring.SIMULATORS
+    case, venue = cases.Packing, measuring.SIMULATORS
 
     def setup(self, cache: suite.Cache, *key: str) -> None:
         self.record = self.look_up(cache, key)

@@ -1,6 +1,6 @@
 """Each way to compute an op: the reference, the kernel interpreted, the kernel on a GPU."""
 
-from contextlib import nullcontext
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
@@ -25,5 +25,12 @@ def make_backend(name, definitions, call):
     return SimpleNamespace(device="cpu", call=interpret)
 
 
+@contextmanager
 def ops_interpreted(enabled):
-    return interpreter().every_op() if enabled else nullcontext()
+    """If enabled, the block must launch a kernel, unless it raises."""
+    if not enabled:
+        yield
+        return
+    with interpreter().every_op() as launched:
+        yield
+    assert launched, "no kernel was launched"

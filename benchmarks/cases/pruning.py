@@ -104,11 +104,6 @@ class Packing(_Pruning):
         width, *lengths = self.size
         return tuple(self.normal(device, n, width, seed=i) for i, n in enumerate(lengths))
 
-    def unplanned_launches(self) -> list[Any]:
-        from fastkern.pruning import packing
-
-        return [packing.blueprint(unit, 16) for unit in (1, 16)]
-
     def truth(self, inputs: Inputs) -> Truth:
         offsets = inputs[0].new_tensor([0, *accumulate(self.size[1:])])
         return Truth(self.comparable((torch.cat(inputs), offsets)).double(), self.dtype)
@@ -133,14 +128,6 @@ class Packing(_Pruning):
 
     def yardsticks(self) -> dict[str, Binder]:
         return super().yardsticks() | {"pad_sequence": pruning_peers.padded}
-
-
-class EmulatedPacking(Packing):
-    def ours(self, inputs: Inputs) -> Calls:
-        find_op(self.family, self.op)
-        from benchmarks.simulators import packing
-
-        return Calls(lambda: packing.emulated(inputs))
 
 
 class Scores(_Pruning):

@@ -14,28 +14,28 @@ NAME = "bare launch"
 
 def bind(case: Case, inputs: Inputs) -> Calls:
     """`allocating` is for graphs, so it follows the current stream; it allocates nothing."""
-    from fastkern.runtime import driver
-    from fastkern.runtime.launcher import PythonLauncher
+    from fastkern.runtime import driver, torch_compat
+    from fastkern.runtime.launcher import PythonLauncher, Routes
     from fastkern.runtime.op import Op
 
     definitions = vars(importlib.import_module(f"fastkern.{case.family}.ops")).values()
     op = next((each for each in definitions if isinstance(each, Op) and each.name == case.op), None)
-    if op is None:
+    if op is None or not op.takes_out:
         raise Unsupported
     shape, dtype, device = op.check(*inputs)
     out = torch.empty(shape, dtype=dtype, device=device)
     with (
-        mock.patch.object(op, "launcher", PythonLauncher(None, 1)),
+        mock.patch.object(op, "launcher", PythonLauncher(Routes(op, op), 1)),
         mock.patch.object(driver, "bind_launch", return_value=lambda: 0) as recorded,
     ):
         op.execute(out, *inputs)
     if recorded.call_count != 1:
         raise Unsupported
-    *configuration, stream, values = recorded.call_args.args
+    configuration, stream, values = recorded.call_args.args
 
     def on_current_stream() -> torch.Tensor:
-        current = torch._C._cuda_getCurrentRawStream(device.index)
-        driver.check(NAME, driver.bind_launch(*configuration, current, values)())
+        current = torch_compat.current_stream(out.get_device())
+        driver.check(NAME, driver.bind_launch(configuration, current, values)())
         return out
 
-    return Calls(on_current_stream, driver.bind_launch(*configuration, stream, values))
+    return Calls(on_current_stream, driver.bind_launch(configuration, stream, values))

@@ -113,10 +113,6 @@ class Case(ABC):
         """Inputs off the GPU, whose values are never read."""
         return self.inputs(torch.device("cpu"))
 
-    def unplanned_launches(self) -> list[Any]:
-        """Those that the op makes without a plan."""
-        return []
-
     @abstractmethod
     def truth(self, inputs: Inputs) -> Truth: ...
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import importlib.util
 import statistics
 from collections.abc import Callable
 from types import ModuleType
@@ -102,15 +103,17 @@ def sample(case: Case, device: torch.device) -> Samples:
 
 
 def _simulator(name: str) -> ModuleType:
-    try:
-        return importlib.import_module(f"benchmarks.simulators.{name}")
-    except (ImportError, TypeError) as error:
-        raise Unsupported("Triton is missing, or this commit's runtime is too old") from error
+    if not importlib.util.find_spec("triton"):
+        raise Unsupported("Triton is missing")
+    return importlib.import_module(f"benchmarks.simulators.{name}")
 
 
 def simulate(case: Case, device: torch.device) -> Record:
-    with _simulator("interpreter").every_op():
-        return verify(case, device)
+    with _simulator("interpreter").every_op() as launched:
+        record = verify(case, device)
+    if not launched:
+        raise RuntimeError("the case launched no kernel")
+    return record
 
 
 def compiled_kernels(case: Case) -> list[Any]:
@@ -120,7 +123,6 @@ def compiled_kernels(case: Case) -> list[Any]:
         raise Unsupported("Triton or NVRTC is missing")
     with machine_code.only_planning() as launches:
         case.ours(case.inputs_to_plan()).allocating()
-    launches += case.unplanned_launches()
     if not launches:
         raise RuntimeError("the case planned no launch")
     return machine_code.resources(launches)

@@ -11,15 +11,13 @@ import hashlib
 import struct
 import subprocess
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from fastkern.runtime import compiler, cuda_source, memory, program
-from fastkern.runtime.plan import SCRATCH_SLOT, Launch
+from benchmarks.simulators.launches import Launch
 
 LOAD, STORE = 1, 2
 # Few enough that a persistent kernel's loop turns.
@@ -32,9 +30,9 @@ _FLAGS += ["-U_FORTIFY_SOURCE", "-ffp-contract=off", "-fvisibility-inlines-hidde
 
 
 @functools.cache
-def _build(unit: str, kernel: Path) -> Any:
+def _build(unit: str, kernel: Path, headers: Path) -> Any:
     text = f'{unit}#define ENTRY {kernel.stem}\n#include "scheduler.cuh"\n'
-    folders = _STAND_IN, cuda_source.HEADERS, kernel.parent
+    folders = _STAND_IN, headers, kernel.parent
     sources = [kernel, *(path for folder in folders for path in sorted(folder.glob("*.cuh")))]
     key = repr((text, _FLAGS, [source.read_text() for source in sources]))
     built = _BUILDS / f"{kernel.stem}-{hashlib.sha256(key.encode()).hexdigest()[:24]}.so"
@@ -51,45 +49,32 @@ def _build(unit: str, kernel: Path) -> Any:
 
 
 def _rights(tensor: torch.Tensor, right: int) -> np.ndarray:
-    rights = np.zeros(memory.span(tensor), dtype=np.uint8)
-    strides = [*(step * tensor.itemsize for step in tensor.stride()), 1]
-    np.lib.stride_tricks.as_strided(rights, (*tensor.shape, tensor.itemsize), strides)[...] = right
+    """One for each byte from the first element to the end of the last."""
+    strides = [stride * tensor.itemsize for stride in tensor.stride()]
+    span = sum((size - 1) * stride for size, stride in zip(tensor.shape, strides, strict=True))
+    rights, shape = np.zeros(span + tensor.itemsize, np.uint8), (*tensor.shape, tensor.itemsize)
+    np.lib.stride_tricks.as_strided(rights, shape, (*strides, 1))[...] = right
     return rights
 
 
-def _word(value: Any, slots: dict[int, Any]) -> bytes:
-    # In older commits it is private.
-    encode = getattr(program, "encode_parameter", None) or program._encode_parameter
-    slot, word = encode(value)
-    return struct.pack("q", word if slot == program.NO_SLOT else word + slots[slot].data_ptr())
-
-
-def launch(
-    planned: Launch,
-    arch: int,
-    slots: dict[int, Any],
-    follows_own_launch: bool,
-    words: bytes | None = None,
-    also_written: Sequence[int] = (),
-) -> None:
-    """Runs in both orders of threads, which must agree. `words` replaces its arguments."""
-    entry = _build(cuda_source.translation_unit(planned, arch), planned.kernel)
-    words = words or b"".join(_word(value, slots) for value in compiler.parameters(planned))
-    tensors = {slot: t for slot, t in slots.items() if torch.is_tensor(t) and t.numel()}
-    writable = (0, SCRATCH_SLOT, *also_written)
-    written = [tensors[slot] for slot in writable if slot in tensors]
-    rights = [
-        (t, _rights(t, LOAD | STORE if slot in writable else LOAD)) for slot, t in tensors.items()
-    ]
+def launch(planned: Launch, follows_own_launch: bool) -> None:
+    """Runs in both orders of threads, which must agree."""
+    entry = _build(planned.source, planned.kernel, planned.headers)
+    written = [tensor.data for tensor in planned.writable if tensor.numel()]
+    rights = [(tensor, _rights(tensor, LOAD | STORE)) for tensor in written]
+    read_only = [t for t in planned.readable if not any(t is other for other in planned.writable)]
+    rights += [(tensor, _rights(tensor, LOAD)) for tensor in read_only if tensor.numel()]
     regions = b"".join(struct.pack("3q", t.data_ptr(), len(r), r.ctypes.data) for t, r in rights)
     blocks = planned.grid[0]
-    if min_blocks := getattr(planned, "min_blocks", None) or getattr(planned, "fewest_blocks", 0):
-        blocks = max(min(blocks, RESIDENT_CLUSTERS * planned.cluster), min_blocks)
+    if planned.min_blocks:
+        blocks = max(min(blocks, RESIDENT_CLUSTERS * planned.cluster), planned.min_blocks)
     before, results = [t.clone() for t in written], []
     for backwards in (False, True):
         for tensor, original in zip(written, before, strict=True):
             tensor.copy_(original)
-        fault = entry(words, blocks, regions, len(rights), follows_own_launch, backwards)
-        assert fault is None, f"{planned.kernel.name}: {fault.decode()}"
+        fault = entry(
+            planned.parameters, blocks, regions, len(rights), follows_own_launch, backwards
+        )
+        assert fault is None, f"{planned.name}: {fault.decode()}"
         results.append(torch.cat([t.flatten().contiguous().view(torch.uint8) for t in written]))
-    assert torch.equal(*results), f"{planned.kernel.name} depends on the order of its threads"
+    assert torch.equal(*results), f"{planned.name} depends on the order of its threads"

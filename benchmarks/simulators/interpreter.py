@@ -19,9 +19,8 @@ from triton.language.extra import libdevice
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from benchmarks.simulators import emulator, machine_code
-from fastkern.runtime.op import Op
-from fastkern.runtime.plan import SCRATCH_SLOT, Gpu, Launch, Operand, Pointer, Wide, as_operands
+from benchmarks.simulators import emulator, launches
+from benchmarks.simulators.launches import H100, Call, Gpu, Launch
 
 # The interpreter has no sm_90 instructions, and is quickest with the large blocks of a small GPU.
 SMALL_GPU = Gpu(arch=80, multiprocessors=1, l2_bytes=2**17, shared_bytes=99 * 1024)
@@ -32,12 +31,17 @@ _Handle = interpreter.TensorHandle
 _Function = Callable[..., Any]
 
 
-def _addresses(tensor: torch.Tensor) -> np.ndarray:
-    found = np.array([tensor.data_ptr()], dtype=np.uint64)
-    for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
-        steps = np.arange(size, dtype=np.uint64) * np.uint64(stride * tensor.itemsize)
-        found = (found[:, None] + steps).ravel()
-    return np.unique(found)
+def _addresses(tensors: Sequence[torch.Tensor]) -> np.ndarray:
+    """Those of all their elements, sorted."""
+    every = []
+    for tensor in tensors:
+        found = np.array([tensor.data_ptr()], dtype=np.uint64)
+        for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
+            offsets = np.arange(size, dtype=np.uint64) * np.uint64(stride * tensor.itemsize)
+            found = (found[:, None] + offsets).ravel()
+        every.append(found)
+    # This kind of sort is quick on runs that are in order already.
+    return np.sort(np.concatenate(every), kind="stable")
 
 
 def _check(pointers: _Handle, mask: _Handle, allowed: np.ndarray, action: str) -> None:
@@ -122,31 +126,22 @@ def _with_scalar_index(original: _Function) -> _Function:
     return patch
 
 
-def _argument(value: Any, slots: dict[int, Any]) -> Any:
-    if isinstance(value, Wide):
-        return tl.tensor(_Handle(np.array([value], dtype=np.int64), tl.int64), tl.int64)
-    if isinstance(value, float):
-        return tl.tensor(_Handle(np.array([value], dtype=np.float32), tl.float32), tl.float32)
-    if not isinstance(value, Pointer):
-        if not isinstance(value, tuple):
-            return value
-        return getattr(value, "_make", tuple)(_argument(v, slots) for v in value)
-    address = slots[value.slot].data_ptr() + value.byte_offset
-    assert address % value.alignment == 0, "the plan promises an alignment that does not hold"
-    element = (ctypes.c_char * value.dtype.itemsize).from_address(address)
-    dtype = torch.uint8 if value.dtype.itemsize == 1 else value.dtype
-    return torch.frombuffer(element, dtype=dtype)
+def _argument(value: Any) -> Any:
+    if isinstance(value, np.int64 | np.float32):
+        dtype = tl.int64 if isinstance(value, np.int64) else tl.float32
+        return tl.tensor(_Handle(np.array([value]), dtype), dtype)
+    if isinstance(value, tuple):
+        return getattr(value, "_make", tuple)(map(_argument, value))
+    if not isinstance(value, dict):
+        return value
+    address, dtype = value["address"], value["dtype"]
+    assert address % value["alignment"] == 0, "the plan promises an alignment that does not hold"
+    element = (ctypes.c_char * dtype.itemsize).from_address(address)
+    return torch.frombuffer(element, dtype=torch.uint8 if dtype.itemsize == 1 else dtype)
 
 
-def _interpret(launch: Launch, slots: dict[int, Any], written: Sequence[int]) -> None:
-    def addresses(chosen: Callable[[int], bool]) -> np.ndarray:
-        tensors = [t for slot, t in slots.items() if chosen(slot) and torch.is_tensor(t)]
-        return np.unique(np.concatenate([_addresses(tensor) for tensor in tensors]))
-
-    readable, writable = (
-        addresses(bool),
-        addresses(lambda slot: slot in (0, SCRATCH_SLOT, *written)),
-    )
+def _interpret(launch: Launch) -> None:
+    readable, writable = _addresses(launch.readable), _addresses(launch.writable)
     load, store = _builder.create_masked_load, _builder.create_masked_store
     cast = _cast_with_bf16(_builder.cast_impl)
     shims = [
@@ -165,37 +160,41 @@ def _interpret(launch: Launch, slots: dict[int, Any], written: Sequence[int]) ->
         stack.callback(interpreter._patch_lang(tl.min.fn).restore)
         for shim in shims:
             stack.enter_context(mock.patch.object(*shim))
-        arguments = {name: _argument(value, slots) for name, value in launch.arguments.items()}
+        arguments = {name: _argument(value) for name, value in launch.arguments.items()}
         kernel = interpreter.InterpretedFunction(launch.kernel.fn)
         kernel[launch.grid](**arguments, **launch.constants)
 
 
-def run(op: Op, out: torch.Tensor | None, *inputs: Any, gpu: Gpu | None = None) -> torch.Tensor:
-    """Plans the call and runs it. CUDA C++ kernels go to the emulator, by default as on an H100."""
-    if out is None:
-        shape, dtype, _ = op.check(*inputs)
-        out = torch.full(shape, torch.nan).to(dtype)
-    if not out.numel():
-        return out
-    if gpu is None:
-        launches = machine_code.planned(op, SMALL_GPU, *inputs)
-        gpu = machine_code.H100 if all(each.is_cuda_cpp for each in launches) else SMALL_GPU
-    plan = op.plan(gpu, Operand.of(0, out), *as_operands(inputs))
-    names = getattr(op, "written", ())  # Older commits lack it.
-    written = [slot for slot, name in enumerate(op.parameters, 1) if name in names]
-    slots = dict(enumerate((out, *inputs)))
-    if plan.scratch_bytes:
-        slots[SCRATCH_SLOT] = torch.full((plan.scratch_bytes,), 0xFF, dtype=torch.uint8)
+def _simulate(call: Call, gpu: Gpu | None, launched: list[Launch]) -> None:
+    plan = call.plan(gpu or SMALL_GPU)
+    if gpu is None and all(launch.is_cuda_cpp for launch in plan.launches):
+        plan = call.plan(H100)
+    for output in call.fresh:
+        output.data.copy_(torch.tensor(torch.nan))
+    plan.scratch.fill_(0xFF)
     for position, launch in enumerate(plan.launches):
         if launch.is_cuda_cpp:
-            emulator.launch(launch, gpu.arch, slots, position > 0, also_written=written)
+            emulator.launch(launch, follows_own_launch=position > 0)
         else:
-            _interpret(launch, slots, written)
-    return out
+            _interpret(launch)
+    launched += plan.launches
 
 
 @contextmanager
-def every_op() -> Iterator[None]:
-    """Makes the public functions run their kernels on CPU tensors."""
-    with mock.patch.object(Op, "execute", run):
-        yield
+def every_op(gpu: Gpu | None = None) -> Iterator[list[Launch]]:
+    """Makes ops run their kernels on CPU tensors, and yields a list of the launches.
+
+    CUDA C++ kernels go to the emulator, by default as planned for an H100.
+    """
+    launched: list[Launch] = []
+    with launches.intercept(lambda call: _simulate(call, gpu, launched)):
+        yield launched
+
+
+def run(op: Any, out: torch.Tensor | None, *inputs: Any, gpu: Gpu | None = None) -> Any:
+    """Simulates one call of an `Op`. Only a call with nothing to compute may launch nothing."""
+    with every_op(gpu) as launched:
+        result = op.execute(out, *inputs)
+    first = result[0] if isinstance(result, tuple) else result
+    assert launched or not first.numel(), f"{op.name} launched no kernel"
+    return result

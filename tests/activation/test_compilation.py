@@ -37,7 +37,7 @@ def test_every_tile_compiles(op, dtype, gpu):
 @pytest.mark.parametrize(("width", "load"), [(4096, ".v4.b32"), (3420, ".v2.b32"), (3421, ".b16")])
 def test_loads_are_as_wide_as_the_width_allows(width, load):
     streaming = next(iter(variants("silu_and_mul", torch.bfloat16, 10**4, width)))
-    ptx = compiler.compile_variant(streaming, 90).asm["ptx"]
+    ptx = compiler.compile_variant(streaming, 90).ptx
     loads = re.findall(r"ld\.global\S*", ptx)
     assert loads
     assert all(each.endswith(load) for each in loads)

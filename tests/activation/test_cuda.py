@@ -8,7 +8,7 @@ import torch
 from benchmarks.harness import memory
 from fastkern.activation import gelu_quick, silu_and_mul, silu_and_mul_quant
 from fastkern.runtime import compiler
-from fastkern.runtime.launcher import PythonLauncher
+from fastkern.runtime.launcher import PythonLauncher, Routes
 from tests.activation.support import (
     DEFINITIONS,
     QUANT,
@@ -40,7 +40,7 @@ def test_known_calls_stay_out_of_python(monkeypatch):
 def test_the_python_launcher_gives_the_same_bits(monkeypatch, op):
     inputs = with_scale(op, randn(5, 200))
     expected, definition = call(op, *inputs), DEFINITIONS[op]
-    launcher = PythonLauncher(definition._route, 8)
+    launcher = PythonLauncher(Routes(definition._route, definition), 8)
     monkeypatch.setattr(definition, "launcher", launcher)
     monkeypatch.setattr(definition, "eager", launcher)
     for _ in range(2):

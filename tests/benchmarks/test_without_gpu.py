@@ -2,7 +2,6 @@
 
 import re
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +9,7 @@ import torch
 from benchmarks import kernels
 from benchmarks.cases import mamba3
 from benchmarks.harness import measuring, suite
-from benchmarks.simulators import emulator, machine_code
+from benchmarks.simulators import machine_code
 from tests.backends import interpreter
 
 ROOT = Path(__file__).parents[2]
@@ -38,16 +37,13 @@ def test_every_kernel_is_compiled_for_some_series_and_none_spills(capsys):
 
 @pytest.mark.slow
 def test_every_kernel_is_simulated_for_some_series_and_is_right():
-    with (
-        mock.patch.object(emulator, "launch", wraps=emulator.launch) as emulated,
-        mock.patch.object(interpreter(), "_interpret", wraps=interpreter()._interpret) as others,
-    ):
-        for case in suite.cases_at(measuring.SIMULATORS):
-            before = emulated.call_count + others.call_count
-            assert not measuring.simulate(case, CPU).failure, case.key
-            assert emulated.call_count + others.call_count > before, case.key
-    calls = emulated.call_args_list + others.call_args_list
-    assert {machine_code.name_of(call.args[0]) for call in calls} == CUDA_CPP | TRITON
+    simulated = set()
+    for case in suite.cases_at(measuring.SIMULATORS):
+        with interpreter().every_op() as launched:
+            assert not measuring.verify(case, CPU).failure, case.key
+        assert launched, case.key
+        simulated |= {launch.name for launch in launched}
+    assert simulated == CUDA_CPP | TRITON
 
 
 def test_a_spill_is_counted(monkeypatch):

@@ -22,4 +22,4 @@ def test_ops(gpu, dtype):
 @every_gpu
 @pytest.mark.parametrize(("unit", "capacity"), [(16, 16), (1, 1000)])
 def test_packing(gpu, unit, capacity):
-    check_launch(packing.blueprint(unit, capacity), gpu)
+    check_launch(packing.kernel(unit, capacity).blueprint, gpu)

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from benchmarks.simulators.packing import emulated
 from fastkern.pruning import pack_varlen_batch, packed_to_padded, unpack_varlen_batch
+from tests.backends import ops_interpreted
 
 
 @pytest.fixture(params=["cpu", "emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -14,8 +14,8 @@ def check(request):
         token_list = make("cuda" if request.param == "cuda" else "cpu")
         # On a GPU, only the first call of all is checked in Python.
         for _ in range(2):
-            pack = emulated if request.param == "emulator" else pack_varlen_batch
-            packed, offsets = pack(token_list)
+            with ops_interpreted(request.param == "emulator"):
+                packed, offsets = pack_varlen_batch(token_list)
             torch.testing.assert_close(packed, torch.cat(token_list), rtol=0, atol=0)
             assert (offsets.dtype, offsets.device) == (torch.int32, packed.device)
             assert offsets.tolist() == [0, *accumulate(map(len, token_list))]

@@ -1,5 +1,5 @@
 /* A stand-in for the CUDA driver that records launches. It is built against the real header, so
- * it also checks the structures that the Python launcher declares. */
+ * it also checks the structures that both launchers fill. */
 #include <cuda.h>
 #include <stdint.h>
 
@@ -11,7 +11,12 @@ static __thread int depth;
 CUresult cuCtxGetCurrent(CUcontext *context) { *context = contexts[depth]; return 0; }
 CUresult cuCtxPushCurrent(CUcontext context) { contexts[++depth] = context; return 0; }
 CUresult cuCtxPopCurrent(CUcontext *context) { *context = contexts[depth--]; return 0; }
-CUresult cuGetErrorString(CUresult status, const char **text) { *text = "planted"; return 0; }
+
+/* Contexts from 0x1000 on are of the CPU's "device", and smaller ones of another. */
+CUresult cuCtxGetDevice(CUdevice *device) {
+  *device = (intptr_t)contexts[depth] < 0x1000 ? 7 : -1;
+  return 0;
+}
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **parameters,
                           void **extra) {

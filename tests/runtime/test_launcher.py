@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import shutil
 import struct
 import subprocess
 import sys
@@ -19,17 +20,19 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.cases.activation import Activation
 from benchmarks.harness import bare
-from fastkern.runtime import direct, driver, native, program
-from fastkern.runtime.launcher import PythonLauncher
+from fastkern.runtime import direct, driver, native, program, torch_compat
+from fastkern.runtime.launcher import PythonLauncher, Routes
 from fastkern.runtime.op import Op
 from fastkern.runtime.plan import SCRATCH_SLOT
 from fastkern.runtime.program import NO_SLOT, Program
 from tests.machine_code import H100
 
 triton = pytest.importorskip("triton")
+bindings = pytest.importorskip("cuda.bindings.driver")
 
 CONTEXT, FUNCTION = 0xC0FFEE, 0xF00D
-ROUTED = object()
+ROUTED, DIFFERENTIATED = object(), object()
+ROUTES = Routes(lambda *_: ROUTED, lambda *_: DIFFERENTIATED)
 
 
 def make_program(launches=1, slot=1):
@@ -37,8 +40,7 @@ def make_program(launches=1, slot=1):
     return Program(
         CONTEXT,
         struct.pack(f"{len(words)}q", *words),
-        partial(torch.zeros, 4),
-        partial(torch.ones, 4),
+        ((partial(torch.zeros, 4), partial(torch.ones, 4)),),
     )
 
 
@@ -51,8 +53,54 @@ def library(tmp_path_factory):
     return ctypes.CDLL(str(built))
 
 
+class FakeBindings:
+    """The real types of cuda-bindings, with the functions of the fake driver."""
+
+    def __init__(self, library):
+        self.library = library
+
+    def __getattr__(self, name):
+        assert name.startswith("CU"), f"the fake driver has no {name}"
+        return getattr(bindings, name)
+
+    def _function(self, name):
+        return getattr(self.library, f"{name}_v2", None) or getattr(self.library, name)
+
+    def _query(self, name, result):
+        return self._function(name)(ctypes.byref(result)), result.value or 0
+
+    def cuGetProcAddress(self, name, *_):
+        return 0, ctypes.cast(self._function(name.decode()), ctypes.c_void_p).value
+
+    def cuGetErrorString(self, _):
+        return 0, b"planted"
+
+    def cuCtxGetCurrent(self):
+        return self._query("cuCtxGetCurrent", ctypes.c_void_p())
+
+    def cuCtxGetDevice(self):
+        return self._query("cuCtxGetDevice", ctypes.c_int())
+
+    def cuCtxPopCurrent(self):
+        return self._query("cuCtxPopCurrent", ctypes.c_void_p())
+
+    def cuCtxPushCurrent(self, context):
+        return (self._function("cuCtxPushCurrent")(ctypes.c_void_p(context)),)
+
+    def cuLaunchKernelEx(self, config, kernel, parameters, _):
+        pointers = map(ctypes.c_void_p, (config.getPtr(), int(kernel), parameters))
+        return (self.library.cuLaunchKernelEx(*pointers, None),)
+
+
+@pytest.fixture(scope="module")
+def module(tmp_path_factory):
+    """A copy of its own keeps the fake driver away from the real ops in this process."""
+    built = Path(native.load_module().__file__)
+    return native._import(Path(shutil.copy(built, tmp_path_factory.mktemp("launcher"))))
+
+
 @pytest.fixture
-def fake(library, monkeypatch, tmp_path_factory):
+def fake(library, monkeypatch):
     state = SimpleNamespace(
         launches=ctypes.c_int64.in_dll(library, "launches"),
         status=ctypes.c_int64.in_dll(library, "next_status"),
@@ -60,26 +108,26 @@ def fake(library, monkeypatch, tmp_path_factory):
         current_device=-1,  # The index of the CPU.
     )
     state.launches.value = state.status.value = 0
-    monkeypatch.setattr(driver, "library", lambda: library)
-    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: state.current_device, raising=False)
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 0, raising=False)
-    # A build of its own keeps the fake driver away from the real ops in this process.
-    monkeypatch.setenv("FASTKERN_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "launcher"))
+    monkeypatch.setattr(driver, "api", lambda: FakeBindings(library))
+    monkeypatch.setattr(torch_compat, "current_device", lambda: state.current_device)
+    monkeypatch.setattr(torch_compat, "current_stream", lambda _: 0)
     return state
 
 
 @pytest.fixture
-def c_launcher(fake):
-    module = native.load_module()
+def c_launcher(fake, module):
     native.configure(module)
-    return module.Launcher(lambda *_: ROUTED, 64)
+    return module.Launcher(ROUTES, 64)
 
 
 @pytest.fixture(params=["C++", "Python"])
-def launcher(request, fake):
-    if request.param == "C++":
-        return request.getfixturevalue("c_launcher")
-    return PythonLauncher(lambda *_: ROUTED, 64)
+def launcher_type(request, fake):
+    return type(request.getfixturevalue("c_launcher")) if request.param == "C++" else PythonLauncher
+
+
+@pytest.fixture
+def launcher(launcher_type):
+    return launcher_type(ROUTES, 64)
 
 
 def test_replay_launches_with_the_new_addresses(launcher, fake):
@@ -119,12 +167,45 @@ def test_the_quick_allocator_serves_only_the_current_device(c_launcher, fake):
     assert c_launcher(None, x).tolist() == [1] * 4
 
 
-def test_the_callers_context_is_restored(launcher, fake, library):
-    current = ctypes.c_void_p()
-    with driver.inside(0xBEEF):
-        launcher.record(make_program(), None, torch.empty(8))
-        library.cuCtxGetCurrent(ctypes.byref(current))
-    assert (fake.last[0], current.value) == (CONTEXT, 0xBEEF)
+@pytest.mark.parametrize(
+    ("own", "used"), [(0xBEEF, 0xBEEF), (0xBAD, CONTEXT)], ids=["same device", "another"]
+)
+def test_the_callers_context_serves_its_own_device_and_stays(launcher, fake, own, used):
+    driver.api().cuCtxPushCurrent(own)
+    launcher.record(make_program(), None, torch.empty(8))
+    assert (fake.last[0], driver.api().cuCtxPopCurrent()[1]) == (used, own)
+
+
+def test_several_outputs_are_allocated_and_addressed(launcher, fake):
+    program = make_program(slot=SCRATCH_SLOT + 2)
+    launcher.record(program._replace(outputs=program.outputs * 3), None, torch.empty(8))
+    first, second, third = launcher.replay(None, torch.empty(8))
+    assert len({first.data_ptr(), second.data_ptr(), third.data_ptr()}) == 3
+    assert fake.last[9:11] == [first.data_ptr(), third.data_ptr() + 24]
+
+
+def test_state_gets_a_new_version_and_its_overlaps_are_in_the_key(launcher_type):
+    launcher = launcher_type(ROUTES._replace(written=1 << 2), 64)
+    x, state = torch.empty(8), torch.empty(8)
+    launcher.record(make_program(), None, x, state)
+    launcher.replay(None, x, state)
+    assert (x._version, state._version) == (0, 2)
+    assert launcher.replay(None, x, x) is None
+
+
+def test_an_input_whose_values_are_checked_is_always_routed(c_launcher):
+    launcher, x = type(c_launcher)(ROUTES._replace(routed=1 << 2), 64), torch.empty(8)
+    for offsets in (None, x):
+        launcher.record(make_program(), None, x, offsets)
+        assert (launcher(None, x, offsets) is ROUTED) == (offsets is not None)
+
+
+def test_only_a_known_allocating_call_goes_straight_to_autograd(c_launcher):
+    out, x = torch.empty(4), torch.empty(8, requires_grad=True)
+    assert c_launcher(None, x) is ROUTED
+    c_launcher.record(make_program(), None, x)
+    c_launcher.record(make_program(), out, x)
+    assert (c_launcher(None, x), c_launcher(out, x)) == (DIFFERENTIATED, ROUTED)
 
 
 def test_writing_out_bumps_its_version(launcher):
@@ -228,7 +309,6 @@ def test_special_tensors_are_routed_although_their_key_is_known(c_launcher):
     c_launcher.record(make_program(), None, x)
     special = [
         x.as_subclass(Subclass),
-        x.clone().requires_grad_(),
         x._neg_view(),
         torch._efficientzerotensor(8),
         torch._to_functional_tensor(x),
@@ -271,6 +351,8 @@ def test_tracers_and_transforms_are_routed(c_launcher):
     [
         make_program(slot=2),
         make_program(slot=SCRATCH_SLOT),
+        make_program(slot=SCRATCH_SLOT + 1),
+        make_program()._replace(outputs=()),
         make_program()._replace(words=make_program().words[:-8]),
         (1, 2),
     ],
@@ -286,7 +368,7 @@ def test_the_benchmarks_bare_launch_repeats_the_ops_own(fake, monkeypatch):
     monkeypatch.setattr(program, "load", lambda *_: (FUNCTION, 256, 0, 0))
     monkeypatch.setattr(driver, "primary_context", lambda _: CONTEXT)
     monkeypatch.setattr(
-        Op, "execute", lambda op, out, *i: op._plan_and_launch(op.check(*i), out, i)
+        Op, "execute", lambda op, out, *i: op._plan_and_launch(op.expected(i), out, i)
     )
     case = Activation("silu_and_mul", "bf16", "4x512")
     (x,) = inputs = case.inputs(torch.device("cpu"))
@@ -314,14 +396,14 @@ def test_the_benchmarks_bare_launch_repeats_the_ops_own(fake, monkeypatch):
 
 
 @pytest.mark.parametrize("language", ["C++", "Python"])
-def test_direct_launch(c_launcher, fake, language):
-    launch = native.load_module().launch if language == "C++" else direct.launch_from_python
+def test_direct_launch(c_launcher, module, fake, language):
+    launch = module.launch if language == "C++" else direct.launch_from_python
     launch(CONTEXT, FUNCTION, 256, True, -1, 7, struct.pack("4q", 1, -2, 3, 4))
     assert list(fake.last) == [CONTEXT, FUNCTION, 7, 1, 1, 256, 0, 1, 0, 1, -2, 3, 4]
 
 
-def test_tables_agree_and_cover_only_plain_matrices(c_launcher):
-    tabulate, x = native.load_module().tabulate, torch.ones(8, 16)
+def test_tables_agree_and_cover_only_plain_matrices(c_launcher, module):
+    tabulate, x = module.tabulate, torch.ones(8, 16)
     for other in (x[:, 8:], x[:0, :8], x[:, 2:10], x[:, ::2], x[:1, :8].expand(5, 8)):
         assert tabulate([x[:, :8], other]) == direct.tabulate([x[:, :8], other])
     short = x.clone()

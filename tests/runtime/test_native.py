@@ -3,12 +3,11 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from fastkern.runtime import native
-from fastkern.runtime.launcher import PythonLauncher
+from fastkern.runtime.launcher import PythonLauncher, Routes
 
 BUILD = "from fastkern.runtime import native; print(native.load_module().Launcher.__name__)"
 
@@ -22,7 +21,7 @@ def start(code, cache, **environment):
 def test_importing_and_cpu_calls_need_no_gpu_triton_or_compiler(tmp_path):
     code = """
 import sys, torch
-sys.modules["triton"] = None
+sys.modules["triton"] = sys.modules["cuda"] = None
 import fastkern
 fastkern.activation.silu_and_mul(torch.ones(2))
 print(torch.cuda.is_initialized(), "torch._dynamo" in sys.modules)
@@ -31,13 +30,14 @@ print(torch.cuda.is_initialized(), "torch._dynamo" in sys.modules)
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_concurrent_builds_share_one_file_and_repair_a_broken_one(tmp_path):
     pytest.importorskip("triton")
     processes = [start(BUILD, tmp_path) for _ in range(3)]
     assert [process.communicate()[0] for process in processes] == ["Launcher\n"] * 3
     (built,) = tmp_path.iterdir()
     assert start(BUILD, tmp_path, CXX="false").communicate()[0] == "Launcher\n"
-    built.write_bytes(b"")
+    built.write_bytes(built.read_bytes()[: built.stat().st_size // 2])
     assert start(BUILD, tmp_path).communicate()[0] == "Launcher\n"
 
 
@@ -46,7 +46,6 @@ def test_concurrent_builds_share_one_file_and_repair_a_broken_one(tmp_path):
     [
         ("CXX", "false", "false exited with 1"),
         ("CXX", "no-such-compiler", "no-such-compiler"),
-        ("FASTKERN_CACHE_DIR", str(Path(__file__) / "cache"), "Not a directory"),
     ],
 )
 def test_one_warning_says_why_python_takes_over(monkeypatch, tmp_path, variable, value, reason):
@@ -56,7 +55,7 @@ def test_one_warning_says_why_python_takes_over(monkeypatch, tmp_path, variable,
     native._configured.cache_clear()
     try:
         with pytest.warns(RuntimeWarning, match=reason) as caught:
-            launchers = [native.new_launcher(print) for _ in range(3)]
+            launchers = [native.new_launcher(Routes(print, print)) for _ in range(3)]
     finally:
         native._configured.cache_clear()
     assert len(caught) == 1

@@ -12,10 +12,12 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from fastkern.pruning import checks as shapes
-from fastkern.pruning import reference
-from fastkern.runtime import checks, direct, routing
+from fastkern.pruning import checks, reference
+from fastkern.runtime import direct
+from fastkern.runtime.checks import Output
+from fastkern.runtime.op import Op
 from fastkern.runtime.plan import Launch, Pointer
+from fastkern.runtime.registry import TensorFactory, register
 
 _KERNEL = Path(__file__).with_name("kernels") / "pack.cu"
 _WARPS, _UNITS_PER_BLOCK = 8, 512
@@ -24,8 +26,9 @@ _CAPACITIES = (16, 120, 1000)
 _HEAD = struct.Struct("7q")
 
 
-def blueprint(unit: int, capacity: int) -> Launch:
-    """The kernel that copies `unit` bytes at a time, with the parameters that `launches` gives."""
+@functools.cache
+def kernel(unit: int, capacity: int) -> direct.Kernel:
+    """The kernel that copies `unit` bytes at a time, with the parameters of `_launches`."""
     arguments: dict[str, Any] = {
         "out": Pointer(0, torch.uint8, 0, unit),
         "offsets": Pointer(0, torch.int32, 0, 4),
@@ -33,16 +36,10 @@ def blueprint(unit: int, capacity: int) -> Launch:
         "table": (0,) * (capacity * direct.ENTRY.size // 8),
     }
     constants = {"UNIT": unit, "PER_BLOCK": _UNITS_PER_BLOCK}
-    return Launch(_KERNEL, (1, 1, 1), _WARPS, arguments, constants)
+    return direct.Kernel(Launch(_KERNEL, (1, 1, 1), _WARPS, arguments, constants))
 
 
-@functools.cache
-def _loaded(unit: int, capacity: int, device_index: int) -> direct.Kernel:
-    return direct.load(blueprint(unit, capacity), device_index)
-
-
-def launches(table: direct.Table, packed: Tensor, offsets: Tensor) -> list[tuple[int, int, bytes]]:
-    """Each launch's capacity, block count and parameters."""
+def _launches(table: direct.Table, packed: Tensor, offsets: Tensor) -> list[direct.DirectLaunch]:
     _, row_bytes, unit, entries = table
     size, row_units = direct.ENTRY.size, row_bytes // unit
     sequences, first_row, found = len(entries) // size, 0, []
@@ -54,7 +51,7 @@ def launches(table: direct.Table, packed: Tensor, offsets: Tensor) -> list[tuple
         head = _HEAD.pack(*addresses, count, first_row, end_row, row_units, first == 0)
         own = entries[first * size : (first + count) * size].ljust(capacity * size, b"\0")
         blocks = -((first_row - end_row) * row_units // _UNITS_PER_BLOCK)
-        found.append((capacity, blocks or 1, head + own))
+        found.append((kernel(unit, capacity), blocks or 1, head + own))
         first_row = end_row
     return found
 
@@ -64,60 +61,64 @@ def _pack(token_list: Sequence[Tensor], table: direct.Table) -> tuple[Tensor, Te
     index, width = first.get_device(), first.shape[1]
     packed = direct.empty((table[0], width), (width, 1), first.dtype, index)
     offsets = direct.empty((len(token_list) + 1,), (1,), torch.int32, index)
-    for capacity, blocks, parameters in launches(table, packed, offsets):
-        _loaded(table[2], capacity, index)(blocks, parameters)
+    for chosen, blocks, parameters in _launches(table, packed, offsets):
+        chosen.launch(index, blocks, parameters)
     return packed, offsets
 
 
-def _named(token_list: Sequence[Tensor]) -> dict[str, Tensor]:
-    return {f"token_list[{i}]": tokens for i, tokens in enumerate(token_list)}
+def _check(token_list: Sequence[Tensor]) -> tuple[Output, Output]:
+    packed = checks.pack_varlen_batch(token_list)
+    return packed, Output((len(token_list) + 1,), torch.int32, packed.device)
 
 
-def _execute(token_list: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    expected = shapes.pack_varlen_batch(token_list)
-    checks.check_memory(_named(token_list), None)
-    if expected.device.type != "cuda":
-        return reference.pack_varlen_batch(token_list)
-    resolved = [tokens.resolve_conj().resolve_neg() for tokens in token_list]
-    return _pack(resolved, direct.tabulate(resolved))
+def _backward(gradient: Tensor, _: Tensor, lengths: list[int]) -> list[Tensor]:
+    return list(gradient.split_with_sizes(lengths))
 
 
-def _fake(token_list: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    first, shape = token_list[0], shapes.pack_varlen_batch(token_list).shape
-    return first.new_empty(shape), first.new_empty(len(token_list) + 1, dtype=torch.int32)
-
-
-def _save_lengths(ctx: Any, inputs: tuple[Sequence[Tensor]], output: Any) -> None:
-    ctx.lengths = [tokens.shape[0] for tokens in inputs[0]]
-
-
-def _backward(ctx: Any, gradient: Tensor, _: Tensor) -> list[Tensor]:
-    return list(gradient.split_with_sizes(ctx.lengths))
-
-
-_REGISTERED = torch.library.custom_op(
-    "fastkern::pack_varlen_batch",
-    _execute,
-    mutates_args=(),
-    schema="(Tensor[] token_list) -> (Tensor, Tensor)",
+PACK = Op(
+    "pack_varlen_batch",
+    {"token_list": "Tensor[]"},
+    _check,
+    reference.pack_varlen_batch,
+    plan=None,
+    outputs=2,
+    backward=_backward,
+    save=lambda inputs, _: ([tokens.shape[0] for tokens in inputs[0]],),
+    launch=lambda outputs, token_list: _launches(direct.tabulate(token_list), *outputs),
 )
-_REGISTERED.register_fake(_fake)
-_REGISTERED.register_autograd(_backward, setup_context=_save_lengths)
 
 
+def _sample(
+    make: TensorFactory, *, batch: int = 3, length: int = 5, width: int = 64
+) -> tuple[list[Tensor]]:
+    """The lengths vary up to `length`, and may be zero."""
+    return ([make.normal((length + 7 * i) % (length + 1), width) for i in range(batch)],)
+
+
+@register(
+    _sample,
+    reference.pack_varlen_batch,
+    exact=True,
+    max_sizes={"batch": 20, "length": 20, "width": 100},
+)
 def pack_varlen_batch(token_list: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """Joins tensors `(length, width)`. Returns their rows and int32 offsets `(batch + 1,)`.
+    """Joins sequences of different lengths into one tensor, without waiting for the GPU.
 
-    The offsets are FlashAttention's `cu_seqlens`. The call never waits for the GPU.
+    Args:
+        token_list: One or more tensors `(length, width)` of one width, dtype and device.
+
+    Returns:
+        Their rows `(total, width)`, and the int32 offsets `(batch + 1,)` at which each sequence
+        starts and the last ends. The offsets are FlashAttention's `cu_seqlens`.
+
+    Raises:
+        TypeError: If `token_list` is no list or tuple of dense tensors of one dtype.
+        ValueError: If it is empty, if shapes or devices differ, or for 2**31 rows or more.
     """
     if not is_dynamo_compiling():
         table = direct.tabulate_if_plain(token_list)
-        if table and table[0] <= shapes.MAX_ROWS:
+        if table and table[0] <= checks.MAX_ROWS:
             return _pack(token_list, table)
-        shapes.pack_varlen_batch(token_list)
-        if not routing.needs_dispatcher(token_list):
-            return _execute(token_list)
-        checks.check_no_tangent(_named(token_list))
-        checks.check_not_lazy(_named(token_list))
-    result: tuple[Tensor, Tensor] = _REGISTERED(list(token_list))
+        checks.pack_varlen_batch(token_list)
+    result: tuple[Tensor, Tensor] = PACK(list(token_list))
     return result

@@ -2,17 +2,44 @@
 
 from __future__ import annotations
 
+import atexit
+import hashlib
 import os
+import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+_temporary: Path | None = None
+_first_failure = threading.Lock()
 
 
 def directory() -> Path:
+    """Raises RuntimeError for a user who has no home folder and names no other."""
     if chosen := os.environ.get("FASTKERN_CACHE_DIR"):
-        return Path(chosen)
+        return Path(chosen).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fastkern"
+
+
+def temporary_directory(reason: Exception) -> Path:
+    """A cache that lasts as long as this process. The first call warns."""
+    global _temporary
+    with _first_failure:
+        if _temporary is None:
+            _temporary, owner = Path(tempfile.mkdtemp(prefix="fastkern-")), os.getpid()
+            folder = _temporary
+            atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, True))
+            warnings.warn(
+                f"fastkern cannot keep compiled kernels ({reason}), so every process compiles "
+                "them anew; set FASTKERN_CACHE_DIR and TRITON_CACHE_DIR to writable folders",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+    return _temporary
 
 
 @contextmanager
@@ -24,3 +51,39 @@ def written_aside(target: Path) -> Iterator[Path]:
         with draft.open("rb") as file:
             os.fsync(file.fileno())
         os.replace(draft, target)
+
+
+def contents(path: Path) -> bytes:
+    """What was built, without the checksum that `cached` appends."""
+    return path.read_bytes()[:-_CHECKSUM_BYTES]
+
+
+def _is_intact(path: Path) -> bool:
+    with suppress(OSError):
+        stored = path.read_bytes()
+        return hashlib.sha256(stored[:-_CHECKSUM_BYTES]).digest() == stored[-_CHECKSUM_BYTES:]
+    return False
+
+
+def _keep(path: Path, built: bytes) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with written_aside(path) as draft:
+        draft.write_bytes(built + hashlib.sha256(built).digest())
+    return path
+
+
+def cached(name: str, build: Callable[[], bytes], rebuild: bool = False) -> Path:
+    """The cache's file `name`, which is built if it is absent or damaged.
+
+    It ends in a checksum, which ELF loaders ignore. A read-only cache serves what it holds.
+    """
+    with suppress(RuntimeError):
+        if not rebuild and _is_intact(directory() / name):
+            return directory() / name
+    if _temporary and not rebuild and _is_intact(_temporary / name):
+        return _temporary / name
+    built = build()
+    try:
+        return _keep(directory() / name, built)
+    except (OSError, RuntimeError) as error:
+        return _keep(temporary_directory(error) / name, built)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd import forward_ad
 
-from fastkern.runtime import memory
+from fastkern.runtime import memory, torch_compat
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -19,6 +19,8 @@ _SCALARS = {
     "int": (numbers.Integral, int),
     "float": (numbers.Real, float),
     "bool": (numbers.Integral, bool),
+    "SymInt": (numbers.Integral, int),
+    "SymFloat": (numbers.Real, float),
 }
 
 
@@ -28,6 +30,10 @@ class Output(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
+
+    @classmethod
+    def like(cls, tensor: torch.Tensor) -> Output:
+        return cls(tuple(tensor.shape), tensor.dtype, tensor.device)
 
 
 def check_is_tensor(name: str, value: object) -> None:
@@ -46,7 +52,7 @@ def as_scalar(name: str, kind: str, value: Any) -> Any:
     if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
         return value
     if not isinstance(value, accepted):
-        raise TypeError(f"{name} must be of type {kind}, got {type(value).__name__}")
+        raise TypeError(f"{name} must be of type {convert.__name__}, got {type(value).__name__}")
     return convert(value)
 
 
@@ -96,7 +102,7 @@ def check_offsets(name: str, offsets: torch.Tensor, device: torch.device) -> Non
 def sequence_lengths(
     name: str, offsets: torch.Tensor, total: int, device: torch.device
 ) -> list[int]:
-    """Of the sequences that `offsets` cuts `total` rows into. This waits for the device."""
+    """Returns the lengths into which `offsets` cuts `total` rows. It waits for the device."""
     check_offsets(name, offsets, device)
     values = offsets.tolist()
     lengths = [end - start for start, end in itertools.pairwise(values)]
@@ -115,7 +121,7 @@ def check_no_gradient_needed(tensors: Mapping[str, torch.Tensor]) -> None:
 
 
 def check_no_tangent(tensors: Mapping[str, torch.Tensor]) -> None:
-    if forward_ad._current_level < 0:
+    if not torch_compat.may_have_tangents():
         return
     for name, tensor in tensors.items():
         if forward_ad.unpack_dual(tensor).tangent is not None:

@@ -1,4 +1,4 @@
-"""Turns a launch into a cubin. Triton keeps the cubins on disk and writes them atomically."""
+"""Turns the launch of a Triton kernel into a cubin, and any launch into its parameters."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fastkern.runtime import triton_compat
 from fastkern.runtime.plan import Launch, Pointer, Wide
 
 _POINTER_TYPES = {
@@ -73,11 +74,11 @@ def _flatten(value: Any) -> Iterator[Pointer | int | float]:
 
 
 def parameters(launch: Launch) -> list[Pointer | int | float]:
-    """The cubin's parameters in order. Triton appends two scratch pointers, which stay null."""
+    """The cubin's parameters in order."""
     if launch.is_cuda_cpp:
         return [*_flatten(tuple(0 if v is None else v for v in launch.arguments.values()))]
-    ordered = tuple(launch.arguments.get(name) for name in launch.kernel.arg_names)
-    return [*_flatten(ordered), 0, 0]
+    ordered = tuple(map(launch.arguments.get, triton_compat.parameter_names(launch.kernel)))
+    return [*_flatten(ordered), *[0] * triton_compat.SCRATCH_POINTERS]
 
 
 def _declare_constant(value: Any, path: tuple[int, ...], found: dict[tuple[int, ...], Any]) -> Any:
@@ -90,27 +91,14 @@ def _declare_constant(value: Any, path: tuple[int, ...], found: dict[tuple[int, 
 
 
 @functools.cache
-def compile_variant(variant: Variant, arch: int) -> Any:
-    """Returns Triton's `CompiledKernel`. This needs neither a GPU nor a C compiler."""
-    import triton
-    from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource
-
-    names = variant.kernel.arg_names
+def compile_variant(variant: Variant, arch: int) -> triton_compat.Binary:
+    names = triton_compat.parameter_names(variant.kernel)
     types = dict(variant.types)
-    constexprs: dict[tuple[int, ...], Any] = {}
+    constants: dict[tuple[int, ...], Any] = {}
     for name, value in variant.constants:
-        types[name] = _declare_constant(value, (names.index(name),), constexprs)
-    source = ASTSource(
-        variant.kernel,
-        signature={name: types[name] for name in names},
-        constexprs=constexprs,
-        attrs={
-            (names.index(name),): [["tt.divisibility", alignment]]
-            for name, alignment in variant.alignments
-        },
+        types[name] = _declare_constant(value, (names.index(name),), constants)
+    signature = {name: types[name] for name in names}
+    alignments: dict[tuple[int, ...], int] = {(names.index(n),): a for n, a in variant.alignments}
+    return triton_compat.compile_kernel(
+        variant.kernel, signature, constants, alignments, variant.warps, arch
     )
-    compiled = triton.compile(source, GPUTarget("cuda", arch, 32), {"num_warps": variant.warps})
-    if compiled.metadata.global_scratch_size or compiled.metadata.profile_scratch_size:
-        raise NotImplementedError(f"{compiled.name} needs scratch memory from Triton's launcher")
-    return compiled

@@ -97,3 +97,9 @@ INLINE i64 locate(i64 index, const i64 (&sizes)[AXES], const i64 (&strides)[AXES
   }
   return offset + index * strides[0];
 }
+
+// The released names.
+#define least min
+#define most max
+#define divide_up cdiv
+#define widen upcast

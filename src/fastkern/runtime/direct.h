@@ -12,7 +12,7 @@ PyObject* tabulate(PyObject*, PyObject* list) try {
   if (!PyList_CheckExact(list) && !PyTuple_CheckExact(list)) Py_RETURN_NONE;
   const Arguments matrices(PySequence_Fast_ITEMS(list), PySequence_Fast_GET_SIZE(list));
   if (matrices.empty() || !std::ranges::all_of(matrices, is_plain_tensor)) Py_RETURN_NONE;
-  if (needs_dispatcher(matrices)) Py_RETURN_NONE;
+  if (need_of(matrices) != Need::kNothing) Py_RETURN_NONE;
   c10::TensorImpl& first = *impl_of(matrices[0]);
   const long long size = first.itemsize(), row_bytes = size * first.size(1);
   long long rows = 0, bits = row_bytes | kMaxAlignment;

@@ -11,22 +11,37 @@ from typing import Any
 
 import torch
 
-from fastkern.runtime import driver, native, program
+from fastkern.runtime import driver, native, program, torch_compat
 from fastkern.runtime.plan import MAX_ALIGNMENT, Launch
 
 ENTRY = struct.Struct("4q")
 """A matrix's address, its row stride in bytes, its column stride, and the rows up to its end."""
 Table = tuple[int, int, int, bytes]
 """The rows in all, a row's bytes, the widest access that suits every matrix, and their entries."""
-Kernel = Callable[[int, bytes], None]
-"""Takes the block count and the kernel's `Arguments`, and launches on the current stream."""
 
 _native: ModuleType | None = None
-_guards: Any = torch._C._dynamo.guards
+
+
+class Kernel:
+    """A CUDA C++ kernel without shared memory. The blueprint's arguments give only their types."""
+
+    def __init__(self, blueprint: Launch) -> None:
+        self.blueprint = blueprint
+        self._loaded: dict[int, Callable[[int, bytes], None]] = {}
+
+    def launch(self, device_index: int, blocks: int, parameters: bytes) -> None:
+        """Launches on the device's current stream."""
+        if device_index not in self._loaded:
+            self._loaded[device_index] = _load(self.blueprint, device_index)
+        self._loaded[device_index](blocks, parameters)
+
+
+DirectLaunch = tuple[Kernel, int, bytes]
+"""The kernel, its block count and its `Arguments`."""
 
 
 def tabulate(matrices: Sequence[torch.Tensor]) -> Table:
-    """Of checked matrices with one width and dtype. `direct.h` has its twin."""
+    """Lists checked matrices of one width and dtype. `direct.h` has its twin."""
     size, width = matrices[0].itemsize, matrices[0].shape[1]
     rows, unit, entries = 0, math.gcd(width * size, MAX_ALIGNMENT), []
     for matrix in matrices:
@@ -40,7 +55,7 @@ def tabulate(matrices: Sequence[torch.Tensor]) -> Table:
 def tabulate_if_plain(matrices: Any) -> Table | None:
     """The table of CUDA matrices that would pass all checks and may skip the dispatcher.
 
-    Before the first `load`, or without the C++ launcher, this is always None.
+    Before the first launch, or without the C++ launcher, this is always None.
     """
     table: Table | None = _native.tabulate(matrices) if _native else None
     return table if table and matrices[0].is_cuda else None
@@ -49,26 +64,24 @@ def tabulate_if_plain(matrices: Any) -> Table | None:
 def empty(
     shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device_index: int
 ) -> torch.Tensor:
-    if torch._C._cuda_getDevice() != device_index:
+    if torch_compat.current_device() != device_index:
         return torch.empty_strided(shape, strides, dtype=dtype, device=device_index)
-    tensor: torch.Tensor = _guards._empty_strided_cuda(shape, strides, dtype)
-    return tensor
+    return torch_compat.empty_on_current_device(shape, strides, dtype)
 
 
 def launch_from_python(
-    context: int, function: int, threads: int, early: bool, device: int, blocks: int, block: bytes
+    context: int, kernel: int, threads: int, early: bool, device: int, blocks: int, block: bytes
 ) -> None:
-    stream, values = torch._C._cuda_getCurrentRawStream(device), memoryview(block).cast("q")
-    launch = driver.bind_launch(function, (blocks, 1, 1), threads, 0, early, stream, values)
-    with driver.inside(context):
-        driver.check("a kernel launch", launch())
+    configuration = driver.Configuration(kernel, (blocks, 1, 1), threads, 0, early)
+    stream, values = torch_compat.current_stream(device), memoryview(block).cast("q")
+    with driver.on_device(device, context):
+        driver.check("a kernel launch", driver.bind_launch(configuration, stream, values)())
 
 
-def load(blueprint: Launch, device_index: int) -> Kernel:
-    """Of a CUDA C++ kernel without shared memory. The arguments give only their types."""
+def _load(blueprint: Launch, device_index: int) -> Callable[[int, bytes], None]:
     global _native
     _native = native.module()
     kernel, gpu = program.load(blueprint, device_index), program.describe_gpu(device_index)
-    fixed = driver.primary_context(device_index), kernel.function, kernel.threads
+    fixed = driver.primary_context(device_index), kernel.handle, kernel.threads
     launch = _native.launch if _native else launch_from_python
     return functools.partial(launch, *fixed, gpu.overlaps_launches, device_index)

@@ -2,121 +2,128 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
-_MAX_DYNAMIC_SHARED_BYTES = 8
-_CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6
-
-
-class _LaunchAttribute(ctypes.Structure):
-    _fields_ = (("id", ctypes.c_int), ("value", ctypes.c_uint64 * 8))
+# `launcher.cpp` calls its functions by the signatures of this release.
+_API_VERSION = 12000
 
 
-class _LaunchConfig(ctypes.Structure):
-    _fields_ = (
-        ("grid", ctypes.c_uint * 3),
-        ("block", ctypes.c_uint * 3),
-        ("shared_bytes", ctypes.c_uint),
-        ("stream", ctypes.c_void_p),
-        ("attributes", ctypes.POINTER(_LaunchAttribute)),
-        ("attribute_count", ctypes.c_uint),
-    )
+class Configuration(NamedTuple):
+    """All of a launch but its stream and its parameters."""
+
+    kernel: int
+    grid: tuple[int, int, int]
+    threads: int
+    shared_bytes: int
+    start_early: bool
 
 
 @functools.cache
-def library() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
+def api() -> Any:
+    from cuda.bindings import driver
 
-
-def address_of(name: str) -> int:
-    return ctypes.cast(getattr(library(), name), ctypes.c_void_p).value or 0
+    return driver
 
 
 def check(name: str, status: int) -> None:
     if status != 0:
-        text = ctypes.c_char_p()
-        library().cuGetErrorString(status, ctypes.byref(text))
-        reason = (text.value or b"unknown error").decode()
-        raise RuntimeError(f"CUDA error {status} in {name}: {reason}")
+        reason = api().cuGetErrorString(api().CUresult(status))[1] or b"unknown error"
+        raise RuntimeError(f"CUDA error {int(status)} in {name}: {reason.decode()}")
 
 
-def _call(name: str, *arguments: Any) -> None:
-    check(name, getattr(library(), name)(*arguments))
+def _call(name: str, *arguments: Any) -> Any:
+    status, *results = getattr(api(), name)(*arguments)
+    check(name, status)
+    return results[0] if results else None
+
+
+def address_of(name: str) -> int:
+    legacy_stream = api().CUdriverProcAddress_flags.CU_GET_PROC_ADDRESS_LEGACY_STREAM
+    return int(_call("cuGetProcAddress", name.encode(), _API_VERSION, legacy_stream))
 
 
 @functools.cache
 def primary_context(device_index: int) -> int:
-    """The context that PyTorch uses on this device."""
-    device, context = ctypes.c_int(), ctypes.c_void_p()
-    _call("cuDeviceGet", ctypes.byref(device), device_index)
-    _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
-    return context.value or 0
+    """The context that PyTorch uses on this device, unless the caller has set another."""
+    return int(_call("cuDevicePrimaryCtxRetain", _call("cuDeviceGet", device_index)))
 
 
 @contextmanager
-def inside(context: int) -> Iterator[None]:
-    _call("cuCtxPushCurrent_v2", ctypes.c_void_p(context))
+def on_device(device_index: int, primary: int) -> Iterator[None]:
+    """Stays in the caller's context if that is the device's, as PyTorch's own kernels do."""
+    if int(_call("cuCtxGetCurrent")) and int(_call("cuCtxGetDevice")) == device_index:
+        yield
+        return
+    _call("cuCtxPushCurrent", primary)
     try:
         yield
     finally:
-        _call("cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))
+        _call("cuCtxPopCurrent")
 
 
-def load_function(context: int, cubin: bytes, name: str, shared_bytes: int) -> int:
-    """Loads a kernel for good: captured CUDA graphs may refer to it at any later time."""
-    module, function = ctypes.c_void_p(), ctypes.c_void_p()
-    with inside(context):
-        _call("cuModuleLoadData", ctypes.byref(module), cubin)
-        _call("cuModuleGetFunction", ctypes.byref(function), module, name.encode())
+def load_kernel(device_index: int, cubin: bytes, name: str, shared_bytes: int) -> int:
+    """Loads a kernel for every context, and for good: CUDA graphs may refer to it at any time."""
+    with on_device(device_index, primary_context(device_index)):
+        library = _call("cuLibraryLoadData", cubin, None, None, 0, None, None, 0)
+        kernel = _call("cuLibraryGetKernel", library, name.encode())
         if shared_bytes:
-            _call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
-    return function.value or 0
+            limit = api().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            device = _call("cuDeviceGet", device_index)
+            _call("cuKernelSetAttribute", limit, shared_bytes, kernel, device)
+        # The driver would put the upload off until the first launch.
+        _call("cuKernelGetFunction", kernel)
+    return int(kernel)
+
+
+def _config(grid: tuple[int, int, int], threads: int, shared_bytes: int, attributes: Any) -> Any:
+    config = api().CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = grid
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes = shared_bytes
+    config.attrs, config.numAttrs = attributes, len(attributes)
+    return config
 
 
 def resident_blocks(
-    context: int, function: int, threads: int, shared_bytes: int, cluster: int, multiprocessors: int
+    device_index: int, kernel: int, threads: int, shared_bytes: int, cluster: int, sms: int
 ) -> int:
     """How many of a kernel's blocks the GPU holds at once. Clusters may leave parts of it idle."""
-    count, kernel = ctypes.c_int(), ctypes.c_void_p(function)
-    with inside(context):
+    # The answer is kept, so it must be of the whole GPU even if the caller has a part.
+    _call("cuCtxPushCurrent", primary_context(device_index))
+    try:
+        function = _call("cuKernelGetFunction", kernel)
         if cluster == 1:
             query = "cuOccupancyMaxActiveBlocksPerMultiprocessor"
-            _call(query, ctypes.byref(count), kernel, threads, ctypes.c_size_t(shared_bytes))
-            return count.value * multiprocessors
-        shape = _LaunchAttribute(_CLUSTER_DIMENSION, (cluster | 1 << 32, 1))
-        config = _LaunchConfig(
-            (cluster, 1, 1), (threads, 1, 1), shared_bytes, None, ctypes.pointer(shape), 1
-        )
-        _call("cuOccupancyMaxActiveClusters", ctypes.byref(count), kernel, ctypes.byref(config))
-        return count.value * cluster
+            return int(_call(query, function, threads, shared_bytes)) * sms
+        shape = api().CUlaunchAttribute()
+        shape.id = api().CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        size = shape.value.clusterDim
+        size.x, size.y, size.z = cluster, 1, 1
+        config = _config((cluster, 1, 1), threads, shared_bytes, [shape])
+        return int(_call("cuOccupancyMaxActiveClusters", function, config)) * cluster
+    finally:
+        _call("cuCtxPopCurrent")
 
 
-def bind_launch(
-    function: int,
-    grid: tuple[int, int, int],
-    threads: int,
-    shared_bytes: int,
-    start_early: bool,
-    stream: int,
-    values: Sequence[int],
-) -> Callable[[], int]:
+def bind_launch(launch: Configuration, stream: int, values: Sequence[int]) -> Callable[[], int]:
     """A call that launches the kernel and returns the driver's status."""
-    attribute = _LaunchAttribute(_PROGRAMMATIC_STREAM_SERIALIZATION, (1,))
-    config = _LaunchConfig(
-        grid, (threads, 1, 1), shared_bytes, stream, ctypes.pointer(attribute), int(start_early)
-    )
+    early = api().CUlaunchAttribute()
+    early.id = api().CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    early.value.programmaticStreamSerializationAllowed = 1
+    config = _config(launch.grid, launch.threads, launch.shared_bytes, [early])
+    config.hStream, config.numAttrs = stream, int(launch.start_early)
     # Side by side, so that a kernel may take them all as one struct.
-    block = (ctypes.c_int64 * len(values))(*values)
-    words = [ctypes.pointer(ctypes.c_int64.from_buffer(block, 8 * i)) for i in range(len(values))]
-    parameters = (ctypes.POINTER(ctypes.c_int64) * len(words))(*words)
-    return functools.partial(
-        library().cuLaunchKernelEx,
-        ctypes.byref(config),
-        ctypes.c_void_p(function),
-        parameters,
-        None,
-    )
+    block = array("q", values)
+    first = block.buffer_info()[0]
+    addresses = array("Q", range(first, first + 8 * len(block), 8))
+    start, function = api().cuLaunchKernelEx, api().CUfunction(launch.kernel)
+
+    def call(held: object = (block, addresses), at: int = addresses.buffer_info()[0]) -> int:
+        status: int = start(config, function, at, 0)[0]
+        return status
+
+    return call

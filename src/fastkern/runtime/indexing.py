@@ -36,7 +36,7 @@ def merge(axes: Sequence[Axis]) -> list[Axis]:
     for axis in axes:
         if axis.size == 1:
             continue
-        if merged and merged[-1].strides == tuple(axis.size * step for step in axis.strides):
+        if merged and merged[-1].strides == tuple(axis.size * stride for stride in axis.strides):
             merged[-1] = Axis(merged[-1].size * axis.size, axis.strides)
         else:
             merged.append(axis)
@@ -45,14 +45,14 @@ def merge(axes: Sequence[Axis]) -> list[Axis]:
 
 def leading_axes(shape: Sequence[int], *strides: Sequence[int]) -> list[Axis]:
     """The merged axes before the last. One always remains, so that one row compiles like many."""
-    axes = [Axis(size, tuple(steps)) for size, *steps in zip(shape, *strides, strict=True)][:-1]
+    axes = [Axis(size, tuple(own)) for size, *own in zip(shape, *strides, strict=True)][:-1]
     return merge(axes) or axes[-1:] or [Axis(1, (0,) * len(strides))]
 
 
 def axis_arguments(axes: Sequence[Axis], *operands: str) -> dict[str, tuple[int, ...]]:
     """`sizes` and each operand's `<name>_strides`, as `locate` in `device.cuh` takes them."""
     strides = zip(*(axis.strides for axis in axes), strict=True)
-    named = {f"{name}_strides": steps for name, steps in zip(operands, strides, strict=True)}
+    named = {f"{name}_strides": own for name, own in zip(operands, strides, strict=True)}
     return {"sizes": tuple(axis.size for axis in axes), **named}
 
 
@@ -75,7 +75,7 @@ def split(axes: Sequence[Axis], unit: int) -> Iterator[tuple[tuple[int, ...], li
         half = [*axes[:longest], Axis(count, strides), *axes[longest + 1 :]]
         for offsets, piece in split(half, unit):
             moved = zip(offsets, strides, strict=True)
-            yield tuple(offset + start * step * unit for offset, step in moved), piece
+            yield tuple(offset + start * stride * unit for offset, stride in moved), piece
 
 
 def walk(axes: Sequence[Axis]) -> Walk:

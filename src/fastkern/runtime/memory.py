@@ -15,12 +15,14 @@ def span(tensor: torch.Tensor) -> int:
     """Bytes from the first element to the end of the last."""
     if tensor.numel() == 0:
         return 0
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    last = sum(
+        (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    )
     return (last + 1) * tensor.element_size()
 
 
 def bytes_needed(tensor: torch.Tensor) -> int:
-    """The least size of a storage that holds the tensor."""
+    """The minimum size of a storage that holds the tensor."""
     length = span(tensor)
     return length and length + int(tensor.storage_offset()) * tensor.element_size()
 
@@ -38,7 +40,7 @@ def _address_map(tensor: torch.Tensor) -> np.ndarray:
         "data": (tensor.data_ptr(), True),
         "typestr": f"|V{size}",
         "shape": tuple(tensor.shape),
-        "strides": tuple(step * size for step in tensor.stride()),
+        "strides": tuple(stride * size for stride in tensor.stride()),
     }
     return np.asarray(SimpleNamespace(__array_interface__=interface))
 
@@ -70,8 +72,8 @@ def may_overlap_itself(tensor: torch.Tensor) -> bool:
     if tensor.numel() == 0:
         return False
     reach = 0
-    for step, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size > 1 and step <= reach:
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride <= reach:
             return True
-        reach += (size - 1) * step
+        reach += (size - 1) * stride
     return False

@@ -10,21 +10,26 @@ import shlex
 import shutil
 import subprocess
 import sysconfig
+import tempfile
 import threading
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 
 import torch
-from torch.autograd import forward_ad
-from torch.utils._mode_utils import no_dispatch
 
-from fastkern.runtime import cache, driver, routing
-from fastkern.runtime.launcher import CAPACITY, Launcher, PythonLauncher
+from fastkern.runtime import cache, driver, torch_compat, triton_compat
+from fastkern.runtime.launcher import CAPACITY, Launcher, PythonLauncher, Routes
 
 _SOURCE = Path(__file__).with_name("launcher.cpp")
 _MODULE = "fastkern_launcher"
+_DRIVER_FUNCTIONS = (
+    "cuLaunchKernelEx",
+    "cuCtxGetCurrent",
+    "cuCtxGetDevice",
+    "cuCtxPushCurrent",
+    "cuCtxPopCurrent",
+)
 _first_use = threading.Lock()
 
 
@@ -37,8 +42,6 @@ def _compiler() -> list[str]:
 
 
 def _command(target: Path) -> list[str]:
-    import triton
-
     torch_folder = Path(torch.__file__).parent
     return [
         *_compiler(),
@@ -46,18 +49,19 @@ def _command(target: Path) -> list[str]:
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
         f"-I{sysconfig.get_path('include', 'posix_prefix')}",
         f"-I{torch_folder / 'include'}",
-        f"-I{Path(triton.__file__).parent / 'backends' / 'nvidia' / 'include'}",
+        f"-I{triton_compat.cuda_headers()}",
         *(f"-L{torch_folder / 'lib'}", "-lc10", "-ltorch_cpu", "-lstdc++"),
     ]
 
 
-def _compile(target: Path) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with cache.written_aside(target) as draft:
-        command = _command(draft)
+def _compile() -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        target = Path(folder) / "launcher.so"
+        command = _command(target)
         done = subprocess.run(command, capture_output=True, text=True, check=False)
         if done.returncode != 0:
             raise RuntimeError(f"{command[0]} exited with {done.returncode}: {done.stderr[:2000]}")
+        return target.read_bytes()
 
 
 def _import(path: Path) -> ModuleType:
@@ -74,30 +78,17 @@ def load_module() -> ModuleType:
     build = f"{torch.__version__} {torch.version.git_version} {torch.compiled_with_cxx11_abi()}"
     source = _SOURCE.read_bytes() + _SOURCE.with_name("direct.h").read_bytes()
     digest = hashlib.sha256(source + build.encode()).hexdigest()[:16]
-    path = cache.directory() / f"launcher-{digest}{sysconfig.get_config_var('EXT_SUFFIX')}"
+    name = f"launcher-{digest}{sysconfig.get_config_var('EXT_SUFFIX')}"
     try:
-        return _import(path)
+        return _import(cache.cached(name, _compile))
     except ImportError:
-        _compile(path)
-        return _import(path)
+        # A shared cache may hold another machine's build.
+        return _import(cache.cached(name, _compile, rebuild=True))
 
 
 def configure(module: ModuleType) -> None:
-    with no_dispatch(), torch._C.DisableTorchFunction():
-        sample = torch.empty(0)
-    module.configure(
-        sample,
-        sample._cdata,
-        routing.PLAIN_TYPES,
-        torch.Tensor.__dlpack_c_exchange_api__,
-        vars(forward_ad),
-        torch._C._cuda_getDevice,
-        driver.check,
-        driver.address_of("cuLaunchKernelEx"),
-        driver.address_of("cuCtxGetCurrent"),
-        driver.address_of("cuCtxPushCurrent_v2"),
-        driver.address_of("cuCtxPopCurrent_v2"),
-    )
+    addresses = map(driver.address_of, _DRIVER_FUNCTIONS)
+    module.configure(*torch_compat.launcher_settings(), driver.check, *addresses)
 
 
 @functools.cache
@@ -121,8 +112,7 @@ def module() -> ModuleType | None:
         return _configured()
 
 
-def new_launcher(route: Callable[..., torch.Tensor]) -> Launcher:
-    """A launcher that hands the calls it cannot replay to `route`."""
+def new_launcher(routes: Routes) -> Launcher:
     built = module()
-    launcher: Launcher = (built.Launcher if built else PythonLauncher)(route, CAPACITY)
+    launcher: Launcher = (built.Launcher if built else PythonLauncher)(routes, CAPACITY)
     return launcher

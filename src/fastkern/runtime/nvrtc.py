@@ -1,67 +1,68 @@
-"""Compiles CUDA C++ with NVRTC, which every CUDA build of PyTorch brings, and keeps the cubins."""
+"""Compiles CUDA C++ with NVRTC, which every CUDA build of PyTorch brings, and keeps the results."""
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import hashlib
-import sys
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
-
-import torch
+from typing import Any, NamedTuple
 
 from fastkern.runtime import cache
 from fastkern.runtime.cuda_source import HEADERS
 
 
+class Target(NamedTuple):
+    arch: int
+    is_ptx: bool
+    """Whether the driver must finish the job, because no cubin of this NVRTC's runs on the GPU."""
+
+
+def _call(name: str, *arguments: Any) -> list[Any]:
+    from cuda.bindings import nvrtc
+
+    status, *results = getattr(nvrtc, name)(*arguments)
+    if status:
+        raise RuntimeError(f"{name} failed with {status.name}")
+    return results
+
+
 @functools.cache
-def _library() -> ctypes.CDLL:
-    major = (torch.version.cuda or "13").split(".")[0]
-    name = f"libnvrtc.so.{major}"
-    wheels = (path for folder in sys.path for path in Path(folder).glob(f"nvidia/*/lib/{name}"))
-    found = next(wheels, None)
-    if found is None:
-        return ctypes.CDLL(name)
-    # NVRTC opens this by its bare name, which finds only what is loaded or installed system-wide.
-    for builtins in found.parent.glob("libnvrtc-builtins.so.*"):
-        ctypes.CDLL(str(builtins))
-    return ctypes.CDLL(str(found))
+def supported_archs() -> tuple[int, ...]:
+    return tuple(_call("nvrtcGetSupportedArchs")[0])
 
 
-def _fetch(program: ctypes.c_void_p, what: str) -> bytes:
-    size = ctypes.c_size_t()
-    getattr(_library(), f"nvrtcGet{what}Size")(program, ctypes.byref(size))
-    buffer = ctypes.create_string_buffer(size.value)
-    getattr(_library(), f"nvrtcGet{what}")(program, buffer)
-    return buffer.raw
+def nearest_target(arch: int, supported: Iterable[int]) -> Target:
+    """A cubin runs on the later GPUs of its major version, and PTX on all later ones."""
+    nearest = max(each for each in supported if each <= arch)
+    return Target(nearest, is_ptx=nearest // 10 != arch // 10)
 
 
-def _compile(unit: str, path: Path, options: list[str]) -> bytes:
-    library: Any = _library()
-    program = ctypes.c_void_p()
-    library.nvrtcCreateProgram(ctypes.byref(program), unit.encode(), b"unit.cu", 0, None, None)
+def _fetch(program: Any, what: str) -> bytes:
+    buffer = bytearray(_call(f"nvrtcGet{what}Size", program)[0])
+    _call(f"nvrtcGet{what}", program, buffer)
+    return bytes(buffer)
+
+
+def _compile(unit: str, path: Path, options: list[str], output: str) -> bytes:
+    (program,) = _call("nvrtcCreateProgram", unit.encode(), b"unit.cu", 0, [], [])
+    encoded = [option.encode() for option in (*options, f"-I{HEADERS}", f"-I{path.parent}")]
     try:
-        encoded = [option.encode() for option in (*options, f"-I{HEADERS}", f"-I{path.parent}")]
-        array = (ctypes.c_char_p * len(encoded))(*encoded)
-        if library.nvrtcCompileProgram(program, len(encoded), array) != 0:
-            log = _fetch(program, "ProgramLog").decode(errors="replace")
-            raise RuntimeError(f"NVRTC could not compile {path.name}: {log}")
-        return _fetch(program, "CUBIN")
+        _call("nvrtcCompileProgram", program, len(encoded), encoded)
+        return _fetch(program, output)
+    except RuntimeError as error:
+        log = _fetch(program, "ProgramLog").decode(errors="replace")
+        raise RuntimeError(f"NVRTC could not compile {path.name}: {log}") from error
     finally:
-        library.nvrtcDestroyProgram(ctypes.byref(program))
+        _call("nvrtcDestroyProgram", program)
 
 
 def cubin(unit: str, path: Path, arch: int) -> bytes:
-    """The machine code of `unit`, which includes the kernel at `path`."""
-    options = [f"-arch=sm_{arch}", "-std=c++17", "-default-device"]
-    version = ctypes.c_int(), ctypes.c_int()
-    _library().nvrtcVersion(*map(ctypes.byref, version))
+    """What the driver loads for `unit`, which includes the kernel at `path`, on GPUs of `arch`."""
+    target = nearest_target(arch, supported_archs())
+    kind, output = ("compute", "PTX") if target.is_ptx else ("sm", "CUBIN")
+    options = [f"-arch={kind}_{target.arch}", "-std=c++17", "-default-device"]
     sources = [path, *sorted(path.parent.glob("*.cuh")), *sorted(HEADERS.glob("*.cuh"))]
-    key = repr((unit, options, version, [source.read_text() for source in sources]))
-    kept = cache.directory() / f"{path.stem}-{hashlib.sha256(key.encode()).hexdigest()[:24]}.cubin"
-    if not kept.exists():
-        kept.parent.mkdir(parents=True, exist_ok=True)
-        with cache.written_aside(kept) as draft:
-            draft.write_bytes(_compile(unit, path, options))
-    return kept.read_bytes()
+    key = repr((unit, options, _call("nvrtcVersion"), [source.read_text() for source in sources]))
+    name = f"{path.stem}-{hashlib.sha256(key.encode()).hexdigest()[:24]}.{output.lower()}"
+    return cache.contents(cache.cached(name, lambda: _compile(unit, path, options, output)))

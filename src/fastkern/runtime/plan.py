@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import InitVar, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +13,12 @@ import torch
 MAX_ALIGNMENT = 16
 """The widest access in bytes. Plans are reused between addresses that agree modulo this."""
 SCRATCH_SLOT = 32
-"""Follows the slots of the longest possible call."""
+"""Follows the slots of the longest possible call. Outputs after the first follow it in turn."""
+MAX_OUTPUTS = 16
+
+
+def output_slot(position: int) -> int:
+    return SCRATCH_SLOT + position if position else 0
 
 
 class Gpu(NamedTuple):
@@ -21,7 +27,7 @@ class Gpu(NamedTuple):
     multiprocessors: int
     l2_bytes: int
     shared_bytes: int
-    """The most that one block can have."""
+    """The maximum for one block."""
 
     @property
     def overlaps_launches(self) -> bool:
@@ -56,7 +62,7 @@ class Double(float):
 
 
 class Operand(NamedTuple):
-    """All that a plan may know about a tensor. Slot 0 is the output; the inputs follow."""
+    """All that a plan may know about a tensor. Slot 0 is the first output; inputs follow."""
 
     slot: int
     shape: tuple[int, ...]
@@ -70,11 +76,11 @@ class Operand(NamedTuple):
         return cls(slot, tuple(tensor.shape), tensor.stride(), tensor.dtype, misalignment)
 
     @classmethod
-    def fresh_output(cls, shape: tuple[int, ...], dtype: torch.dtype) -> Operand:
+    def fresh_output(cls, shape: tuple[int, ...], dtype: torch.dtype, slot: int = 0) -> Operand:
         strides = tuple(
             math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape))
         )
-        return cls(0, shape, strides, dtype)
+        return cls(slot, shape, strides, dtype)
 
     def alignment(self, offset: int = 0) -> int:
         """The power of two, in elements, that divides the address of element `offset`."""
@@ -92,7 +98,7 @@ class Operand(NamedTuple):
         if self.strides[-1] != 1:
             return 1
         outer = zip(self.shape[:-1], self.strides, strict=False)
-        return math.gcd(self.alignment(), self.shape[-1], *(step for n, step in outer if n > 1))
+        return math.gcd(self.alignment(), self.shape[-1], *(stride for n, stride in outer if n > 1))
 
     def pointer(self, offset: int = 0, vector: int = 1) -> Pointer:
         """Points at element `offset`, which must start an aligned run of `vector` elements."""
@@ -100,7 +106,7 @@ class Operand(NamedTuple):
         return Pointer(self.slot, self.dtype, offset * size, vector * size)
 
 
-def as_operands(inputs: tuple[Any, ...]) -> list[Any]:
+def as_operands(inputs: Sequence[Any]) -> list[Any]:
     """A call's inputs as its planner takes them."""
     return [
         Operand.of(slot, value) if isinstance(value, torch.Tensor) else value
@@ -129,6 +135,13 @@ class Launch:
     """If given, the grid is cut to what the GPU holds at once, but not below this."""
     min_blocks_per_sm: int = 1
     """The compiler leaves a multiprocessor the registers for this many blocks."""
+    fewest_blocks: InitVar[int | None] = None
+    together: InitVar[int | None] = None
+
+    def __post_init__(self, fewest_blocks: int | None, together: int | None) -> None:
+        # The released names of the last two fields.
+        object.__setattr__(self, "min_blocks", fewest_blocks or self.min_blocks)
+        object.__setattr__(self, "min_blocks_per_sm", together or self.min_blocks_per_sm)
 
     @property
     def is_cuda_cpp(self) -> bool:

@@ -4,38 +4,39 @@ from __future__ import annotations
 
 import functools
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from fastkern.runtime import compiler, cuda_source, driver, nvrtc
+from fastkern.runtime import compiler, cuda_source, driver, nvrtc, torch_compat
 from fastkern.runtime.plan import Double, Gpu, Launch, Operand, Plan, Pointer
 
 NO_SLOT = -1
 _OLDEST_ARCH = 80
 
+Allocators = tuple[Callable[[], torch.Tensor], Callable[[], torch.Tensor]]
+"""As `torch_compat.allocators` gives them."""
+
 
 class Program(NamedTuple):
     """`launcher.cpp` reads these fields by position.
 
-    `words` holds native int64s. Each launch is: function, grid (3), threads, shared bytes,
+    `words` holds native int64s. Each launch is: kernel, grid (3), threads, shared bytes,
     whether it may start early, parameter count; then a (slot, value) pair per parameter. The
     parameter is `value` plus the address of the tensor in `slot`, or `value` alone for `NO_SLOT`.
     """
 
     context: int
+    """The device's primary context, for callers who are in no context of that device."""
     words: bytes
-    allocate_on_current: Callable[[], torch.Tensor]
-    """The quickest allocator. It is right only while the call's device is the current one."""
-    allocate: Callable[[], torch.Tensor]
-    scratch: tuple[Callable[[], torch.Tensor], ...] = ()
-    """The same two allocators for `SCRATCH_SLOT`, if the plan uses it."""
+    outputs: tuple[Allocators, ...]
+    scratch: Allocators | None = None
 
 
-class _Kernel(NamedTuple):
-    function: int
+class LoadedKernel(NamedTuple):
+    handle: int
     threads: int
     shared_bytes: int
     resident_blocks: int = 0
@@ -57,27 +58,25 @@ def describe_gpu(device_index: int) -> Gpu:
 
 
 @functools.cache
-def _load_triton(variant: compiler.Variant, device_index: int) -> _Kernel:
-    compiled = compiler.compile_variant(variant, describe_gpu(device_index).arch)
-    shared_bytes = compiled.metadata.shared
-    context = driver.primary_context(device_index)
-    function = driver.load_function(context, compiled.asm["cubin"], compiled.name, shared_bytes)
-    return _Kernel(function, 32 * compiled.metadata.num_warps, shared_bytes)
+def _load_triton(variant: compiler.Variant, device_index: int) -> LoadedKernel:
+    binary = compiler.compile_variant(variant, describe_gpu(device_index).arch)
+    handle = driver.load_kernel(device_index, binary.cubin, binary.name, binary.shared_bytes)
+    return LoadedKernel(handle, 32 * variant.warps, binary.shared_bytes)
 
 
 @functools.cache
 def _load_cuda_cpp(
     unit: str, path: Path, threads: int, shared_bytes: int, cluster: int, device_index: int
-) -> _Kernel:
-    gpu, context = describe_gpu(device_index), driver.primary_context(device_index)
+) -> LoadedKernel:
+    gpu = describe_gpu(device_index)
     cubin = nvrtc.cubin(unit, path, gpu.arch)
-    function = driver.load_function(context, cubin, path.stem, shared_bytes)
+    handle = driver.load_kernel(device_index, cubin, path.stem, shared_bytes)
     sizes = threads, shared_bytes, cluster, gpu.multiprocessors
-    resident = driver.resident_blocks(context, function, *sizes)
-    return _Kernel(function, threads, shared_bytes, resident)
+    resident = driver.resident_blocks(device_index, handle, *sizes)
+    return LoadedKernel(handle, threads, shared_bytes, resident)
 
 
-def load(launch: Launch, device_index: int) -> _Kernel:
+def load(launch: Launch, device_index: int) -> LoadedKernel:
     if not launch.is_cuda_cpp:
         return _load_triton(compiler.Variant.of(launch), device_index)
     unit = cuda_source.translation_unit(launch, describe_gpu(device_index).arch)
@@ -96,34 +95,25 @@ def encode_parameter(value: Pointer | int | float) -> tuple[int, int]:
 
 
 def _encode_launch(launch: Launch, device_index: int) -> bytes:
-    function, threads, shared_bytes, resident_blocks = load(launch, device_index)
+    handle, threads, shared_bytes, resident_blocks = load(launch, device_index)
     x, y, z = launch.grid
     if launch.min_blocks:
         x = max(min(x, resident_blocks), launch.min_blocks)
     start_early = describe_gpu(device_index).overlaps_launches
     parameters = compiler.parameters(launch)
-    words = [function, x, y, z, threads, shared_bytes, start_early, len(parameters)]
+    words = [handle, x, y, z, threads, shared_bytes, start_early, len(parameters)]
     for parameter in parameters:
         words += encode_parameter(parameter)
     return struct.pack(f"{len(words)}q", *words)
 
 
-def allocators(
-    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
-) -> tuple[Callable[[], torch.Tensor], Callable[[], torch.Tensor]]:
-    guards: Any = torch._C._dynamo.guards
-    return (
-        functools.partial(guards._empty_strided_cuda, shape, strides, dtype),
-        functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device),
-    )
-
-
-def build(plan: Plan, output: Operand, device: torch.device) -> Program:
+def build(plan: Plan, outputs: Sequence[Operand], device: torch.device) -> Program:
     for launch in plan.alternatives:
         load(launch, device.index)
+    scratch = torch_compat.allocators((plan.scratch_bytes,), (1,), torch.uint8, device)
     return Program(
         driver.primary_context(device.index),
         b"".join(_encode_launch(launch, device.index) for launch in plan.launches),
-        *allocators(output.shape, output.strides, output.dtype, device),
-        allocators((plan.scratch_bytes,), (1,), torch.uint8, device) if plan.scratch_bytes else (),
+        tuple(torch_compat.allocators(o.shape, o.strides, o.dtype, device) for o in outputs),
+        scratch if plan.scratch_bytes else None,
     )

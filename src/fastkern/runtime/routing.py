@@ -5,33 +5,24 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 import torch
-from torch.autograd import forward_ad
+
+from fastkern.runtime import simulation, torch_compat
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
-
-
-def _is_observed() -> bool:
-    """Whether a mode, tracer or transform expects to see every op."""
-    return (
-        torch._C._is_torch_function_mode_enabled()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._get_tracing_state() is not None
-        or torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-    )
 
 
 def _is_special(tensor: torch.Tensor) -> bool:
     return (
         type(tensor) not in PLAIN_TYPES
-        or (tensor.requires_grad and torch.is_grad_enabled())
-        # The value of these is not, or not only, in their memory.
-        or tensor.is_meta
-        or tensor.is_neg()
-        or tensor._is_zerotensor()
-        or torch._is_functional_tensor(tensor)
+        # A simulator may ask for the plan of tensors that are too large to make.
+        or (tensor.is_meta and simulation.handler is None)
+        or torch_compat.is_wrapped(tensor)
     )
 
 
 def needs_dispatcher(tensors: Iterable[torch.Tensor]) -> bool:
-    return _is_observed() or any(map(_is_special, tensors))
+    return torch_compat.is_observed() or any(map(_is_special, tensors))
+
+
+def needs_gradient(tensors: Iterable[torch.Tensor]) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)

@@ -1,7 +1,7 @@
 // Copies the rows of a table of matrices into one, UNIT bytes at a time, and writes their offsets.
 
 // As `direct.ENTRY` lays them out.
-enum { ADDRESS, ROW_BYTES, COLUMN_STEP, END_ROW, FIELDS };
+enum { ADDRESS, ROW_BYTES, COLUMN_STRIDE, END_ROW, FIELDS };
 
 template <int BYTES> struct Access : Words<BYTES / 4> {};
 template <> struct Access<2> { u16 bits; };
@@ -26,7 +26,7 @@ KERNEL void pack(const Arguments a) {
     }
     const i64 down = row - (sequence ? field(sequence - 1, END_ROW) : a.first_row);
     const i64 address = field(sequence, ADDRESS) + down * field(sequence, ROW_BYTES);
-    sources[i] = reinterpret_cast<const Unit*>(address) + column * field(sequence, COLUMN_STEP);
+    sources[i] = reinterpret_cast<const Unit*>(address) + column * field(sequence, COLUMN_STRIDE);
   }
 
   wait_for_predecessor();

@@ -1,0 +1,132 @@
+"""Every use of PyTorch's private names.
+
+Each has a public or cautious stand-in, which takes over under a PyTorch that lacks the name. Calls
+then go through the dispatcher and the Python launcher: slower, but checked in the same way.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+_T = TypeVar("_T")
+
+missing: list[str] = []
+"""The private names that this PyTorch lacks. A build without CUDA lacks those for CUDA."""
+
+
+def _private(name: str, stand_in: _T) -> _T:
+    try:
+        found: _T = operator.attrgetter(name)(torch)
+    except AttributeError:
+        missing.append(f"torch.{name}")
+        return stand_in
+    return found
+
+
+def _assume_so(*_: object) -> bool:
+    return True
+
+
+def _current_stream(device_index: int) -> int:
+    return int(torch.cuda.current_stream(device_index).cuda_stream)
+
+
+def _empty_strided(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cuda")
+
+
+is_any_autocast_enabled: Callable[[], bool] = _private("_C._is_any_autocast_enabled", _assume_so)
+set_grad_enabled: Callable[[bool], object] = _private(
+    "_C._set_grad_enabled", torch.set_grad_enabled
+)
+increment_version: Callable[[Sequence[Tensor]], None] = _private(
+    "_C._increment_version", torch.autograd.graph.increment_version
+)
+current_device = _private("_C._cuda_getDevice", torch.cuda.current_device)
+current_stream = _private("_C._cuda_getCurrentRawStream", _current_stream)
+empty_on_current_device = _private("_C._dynamo.guards._empty_strided_cuda", _empty_strided)
+
+_OBSERVERS: list[Callable[[], object]] = [
+    _private("_C._is_torch_function_mode_enabled", _assume_so),
+    _private("_C._len_torch_dispatch_stack", _assume_so),
+    _private("_C._get_tracing_state", _assume_so),
+    _private("_C._are_functorch_transforms_active", _assume_so),
+]
+_is_zero_tensor = _private("Tensor._is_zerotensor", _assume_so)
+_is_functional_tensor = _private("_is_functional_tensor", _assume_so)
+_private("autograd.forward_ad._current_level", None)
+
+
+def may_have_tangents() -> bool:
+    """Whether forward-mode differentiation is active."""
+    return getattr(forward_ad, "_current_level", 0) >= 0
+
+
+def is_observed() -> bool:
+    """Whether a mode, tracer or transform expects to see every op."""
+    return any(observer() for observer in _OBSERVERS) or may_have_tangents()
+
+
+def is_wrapped(tensor: Tensor) -> bool:
+    """Whether the tensor's value is not, or not only, in its memory."""
+    is_lazy = tensor.is_neg() or tensor.is_conj()
+    return is_lazy or _is_zero_tensor(tensor) or _is_functional_tensor(tensor)
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python prologue, which serves only functorch's transforms."""
+    return getattr(super(torch.autograd.Function, function), "apply", function.apply)
+
+
+def launcher_settings() -> tuple[object, ...]:
+    """What `configure` in `launcher.cpp` takes from PyTorch. Raises if any of it is unknown."""
+    from torch.utils._mode_utils import no_dispatch
+
+    if unknown := [name for name in missing if torch.version.cuda or "cuda" not in name]:
+        raise RuntimeError(f"PyTorch {torch.__version__} lacks {', '.join(unknown)}")
+    with no_dispatch(), torch._C.DisableTorchFunction():
+        sample = torch.empty(0)
+    exchange = Tensor.__dlpack_c_exchange_api__
+    return sample, sample._cdata, (Tensor, nn.Parameter), exchange, vars(forward_ad), current_device
+
+
+def allocators(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> tuple[Callable[[], Tensor], Callable[[], Tensor]]:
+    """The quickest allocator, which is right only while `device` is current, and one for always."""
+    return (
+        functools.partial(empty_on_current_device, shape, strides, dtype),
+        functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device),
+    )
+
+
+# Through `module.name`, each look-up in these three would cost half a microsecond.
+def parameters_of(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def buffers_of(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def modules_of(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether it has forward or backward hooks of its own, or a replaced `forward`."""
+    forward = module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__
+    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+
+
+def has_global_hooks() -> bool:
+    """Whether forward hooks are registered for all modules."""
+    every = nn.modules.module
+    return bool(every._global_forward_hooks or every._global_forward_pre_hooks)
