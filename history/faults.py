@@ -121,7 +121,7 @@ def every_fault() -> list[Fault]:
             "mamba3.decode",
             "spills",
             "mamba3/planning.py",
-            "    return Launch(_STEP_KERNEL",
+            "    return Launch(\n        _STEP_KERNEL",
             "    min_blocks_per_sm = 8\n",
         ),
     ]

@@ -15,6 +15,10 @@ MIMO = SISO | {"is_mimo": True, "mimo_rank": 4, "chunk_size": 16, "is_outproj_no
 both_kinds = pytest.mark.parametrize("config", [SISO, MIMO], ids=["SISO", "MIMO"])
 
 
+def slow(*values, **options):
+    return pytest.param(*values, marks=pytest.mark.slow, **options)
+
+
 def golden(case):
     """A case's constructor arguments and tensors, made by mamba-ssm's own references."""
     with np.load(Path(__file__).with_name("golden.npz")) as file:

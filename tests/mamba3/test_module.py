@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 import warnings
 
 import pytest
@@ -18,6 +19,7 @@ from tests.mamba3.support import (
     both_kinds,
     decoded,
     make,
+    slow,
     tokens,
     truth,
 )
@@ -43,7 +45,7 @@ def test_loading_warns_unless_the_activation_was_chosen():
 
 @both_kinds
 @pytest.mark.unsanitized
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("compiled", [False, slow(True)])
 def test_gradients_through_a_cache(device, config, compiled):
     torch.compiler.reset()
     mixer = make(config, device)
@@ -59,13 +61,17 @@ def test_gradients_through_a_cache(device, config, compiled):
 
 
 @pytest.mark.unsanitized
-def test_packed_sequences_and_steps_compile(device):
+@pytest.mark.parametrize("backend", ["aot_eager", slow("inductor")])
+def test_packed_sequences_and_steps_compile(device, backend):
     torch.compiler.reset()
     mixer = make(SISO, device)
     u, offsets = tokens(mixer, 1, 18), torch.tensor([0, 9, 18], device=device)
-    y, cache = torch.compile(mixer, fullgraph=True)(u, cu_seqlens=offsets)
+    prefill = torch.compile(mixer, fullgraph=True, backend=backend)
+    y, cache = prefill(u, cu_seqlens=offsets)
     y.sum().backward()
-    step, more = torch.compile(mixer.step, fullgraph=True), tokens(mixer, 2, 3)
+    with pytest.raises(ValueError, match="cu_seqlens must rise from 0 to 18"):
+        prefill(u, cu_seqlens=offsets - 1)
+    step, more = torch.compile(mixer.step, fullgraph=True, backend=backend), tokens(mixer, 2, 3)
     for token in more.unbind(1):
         y, cache = step(token, cache)
     exact, state = truth(mixer, torch.cat([u.view(2, 9, -1), more], 1))
@@ -135,6 +141,58 @@ def test_cache_and_mixer_can_be_copied_and_saved():
     assert all(map(torch.equal, torch.load(file), cache))
 
 
+def test_the_classes_that_released_pickles_name_are_found():
+    mixer = make(SISO, "cpu")
+    saved = pickle.dumps(mixer, protocol=2)
+    assert b"fastkern.mamba3.layer\nSizes" in saved
+    released = saved.replace(b"fastkern.mamba3.modules\n", b"fastkern.mamba3.mixer\n")
+    assert released != saved
+    u = tokens(mixer, 1, 2)
+    assert torch.equal(pickle.loads(released)(u)[0], mixer(u)[0])
+
+
+def test_storage_stays_put(device):
+    mixer = make(MIMO | {"a_activation": "heavy_tail"}, device)
+    cache = mixer.empty_cache(1)
+    before = [tensor.data_ptr() for tensor in (*mixer.parameters(), *cache)]
+    mixer.to(device).load_state_dict(copy.deepcopy(mixer).state_dict())
+    mixer.step(tokens(mixer, 1, 1), cache)
+    assert [tensor.data_ptr() for tensor in (*mixer.parameters(), *cache)] == before
+
+
+def test_a_step_tells_autograd_that_it_changed_the_cache(device):
+    mixer = make(SISO, device)
+    cache, token = mixer.empty_cache(1), tokens(mixer, 1, 1)
+    for _ in range(2):
+        loss = (cache.v * mixer.D[:, None]).sum()
+        mixer.step(token, cache)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+@torch.no_grad()
+def test_the_keywords_of_mamba_ssm(device):
+    mixer = make(SISO, device)
+    u, offsets = tokens(mixer, 1, 4), torch.tensor([0, 3], device=device)
+    _, cache = mixer(u=u[:, :3], seq_idx=offsets, cu_seqlens=offsets, inference_params=None)
+    states = dict(zip(["angle_state", "ssm_state", "k_state", "v_state"], cache, strict=True))
+    y, _ = mixer.step(u=u[:, 3], **states)
+    exact, state = truth(mixer, u)
+    assert_result((y, cache), (exact[:, 3], state))
+    with pytest.warns(UserWarning, match="seq_idx has no effect"):
+        assert_near(mixer(u, seq_idx=offsets)[0], exact, 1e-5)
+    for call, message in [
+        (lambda: mixer(u, inference_params={}), "inference_params must be None, got dict"),
+        (lambda: mixer.step(y, cache, u=y), "either token or u"),
+        (lambda: mixer.step(y, cache, **states), "either cache or all of .* got cache, angle"),
+        (lambda: mixer.step(y, k_state=cache.k), "either cache or all of .* got k_state$"),
+        (lambda: mixer.step(y, state=cache), "unexpected keyword argument 'state'"),
+        (lambda: mixer.step(cache=cache), "token must be a tensor"),
+    ]:
+        with pytest.raises(TypeError, match=message):
+            call()
+
+
 @pytest.mark.gpu
 @pytest.mark.unsanitized
 @pytest.mark.parametrize("batch", [1, 9])
@@ -180,6 +238,8 @@ def test_bad_input_leaves_the_cache(device, batch):
     u = tokens(mixer, batch, 4)
     cache = mixer(u)[1]
     before, offsets = cache.clone(), torch.tensor([0, 1, 3], device=device)
+    # A call that passed with other values must not spare the next one its check.
+    mixer(u[:1], cu_seqlens=torch.tensor([0, 1, 4], device=device))
     halves = Mamba3Cache(*(tensor.half() for tensor in cache))
     for call, error, message in [
         (lambda: mixer(u[..., 1:], cache), ValueError, "u must have shape"),
@@ -191,6 +251,7 @@ def test_bad_input_leaves_the_cache(device, batch):
         (lambda: mixer(u, tuple(cache)), TypeError, "cache must be a Mamba3Cache, got tuple"),
         (lambda: mixer(u, cu_seqlens=offsets), ValueError, r"u must have shape \(1,"),
         (lambda: mixer(u[:1], cu_seqlens=offsets), ValueError, "cu_seqlens must rise from 0 to 4"),
+        (lambda: mixer(u[:1], cu_seqlens=offsets[:1]), ValueError, "cu_seqlens must rise from 0"),
         (lambda: mixer(u[:1], cu_seqlens=[0, 4]), TypeError, "cu_seqlens must be a tensor"),
         (lambda: mixer.step(u, cache), ValueError, "token must have shape"),
         (lambda: mixer.step(u[:, 0, 1:], cache), ValueError, "token must have shape"),

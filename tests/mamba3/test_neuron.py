@@ -93,6 +93,7 @@ def test_strong_decay_packed_sequences_and_gradients(neuron, config):
     assert_near(torch.autograd.grad(y.square().sum(), u)[0], wanted, 3e-5)
 
 
+@pytest.mark.slow
 @both_kinds
 def test_compiles_as_one_static_graph(neuron, config, monkeypatch):
     torch.compiler.reset()
@@ -145,6 +146,11 @@ def test_other_devices_take_their_own_paths(device):
         assert torch.equal(run(ours, u, device, [4, 3, 2])[0], run(plain, u, device, [4, 3, 2])[0])
 
 
+def test_warmup_says_that_it_does_not_cover_neuron():
+    with nki_standin.as_neuron(), pytest.raises(NotImplementedError, match="each shape anew"):
+        NeuronMamba3Mixer(**SISO).warmup()
+
+
 @without_sdk
 def test_a_missing_sdk_is_explained(monkeypatch):
     mixer = NeuronMamba3Mixer(**SISO)
@@ -158,6 +164,7 @@ def test_a_missing_sdk_is_explained(monkeypatch):
             call()
 
 
+@pytest.mark.slow
 def test_importing_needs_neither_the_sdk_nor_triton():
     code = """
 import sys

@@ -5,7 +5,8 @@ from itertools import accumulate
 import pytest
 import torch
 
-from fastkern.mamba3 import Mamba3Mixer
+from fastkern.mamba3 import Mamba3Cache, Mamba3Mixer, checks
+from tests.backends import ops_interpreted
 from tests.mamba3.support import (
     GOLDEN_CASES,
     MIMO,
@@ -16,13 +17,14 @@ from tests.mamba3.support import (
     decoded,
     golden,
     make,
+    slow,
     tokens,
     truth,
 )
 
 
 @pytest.mark.parametrize("case", GOLDEN_CASES)
-@pytest.mark.parametrize("activation", ["heavy_tail", "softplus"])
+@pytest.mark.parametrize("activation", ["heavy_tail", slow("softplus")])
 def test_golden(backend_device, case, activation):
     config, weights, data = golden(case)
     mixer = Mamba3Mixer(**config, a_activation=activation, device=backend_device)
@@ -52,7 +54,7 @@ def check_all_paths(mixer, batch, cuts):
 
 
 @both_kinds
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float32, slow(torch.float16), torch.bfloat16])
 def test_dtypes(backend_device, config, dtype):
     check_all_paths(make(config, backend_device, dtype), 2, [65, 18, 2])
 
@@ -64,9 +66,9 @@ def test_dtypes(backend_device, config, dtype):
         {"d_model": 24, "d_state": 46, "headdim": 24, "is_mimo": True, "mimo_rank": 3},
         {"d_model": 1, "d_state": 2, "headdim": 1, "rope_fraction": 1.0},
         SISO | {"is_mimo": True, "mimo_rank": 1, "ngroups": 2, "a_activation": "softplus"},
-        SISO | {"is_mimo": True, "mimo_rank": 16, "expand": 1},
+        slow(SISO | {"is_mimo": True, "mimo_rank": 16, "expand": 1}),
     ],
-    ids=["odd", "odd MIMO", "least", "rank 1", "rank 16"],
+    ids=["odd", "odd MIMO", "smallest", "rank 1", "rank 16"],
 )
 def test_sizes(backend_device, config):
     check_all_paths(make(config, backend_device), 1, [1, 35, 2])
@@ -109,6 +111,40 @@ def test_packed_sequences(backend_device, config):
         assert all(map(torch.equal, list(new[1])[1:], list((given or mixer.empty_cache(5))[1])[1:]))
 
 
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_sliced_offsets_and_cache_rows(backend_device, dtype):
+    mixer = make({"d_model": 5, "d_state": 6, "headdim": 5}, backend_device)
+    u = tokens(mixer, 3, 5)
+    rows = Mamba3Cache(*(tensor[1:] for tensor in mixer(u[:, :2])[1]))
+    offsets = torch.tensor([9, 0, 3, 6], dtype=dtype, device=backend_device)[1:]
+    y, cache = mixer(u[1:, 2:].reshape(1, 6, 5), rows, offsets)
+    exact, state = truth(mixer, u[1:])
+    assert_result((y.view(2, 3, 5), cache), (exact[:, 2:], state))
+
+
+@pytest.mark.parametrize("layout", ["unaligned", "transposed"])
+def test_a_step_takes_any_strides(backend_device, layout):
+    mixer = make(SISO, backend_device)
+    u = tokens(mixer, 2, 1)
+    padded = torch.nn.functional.pad(u[:, 0], (1, 0))
+    token = padded[:, 1:] if layout == "unaligned" else u[:, 0].T.contiguous().T
+    exact, state = truth(mixer, u)
+    assert_result(mixer.step(token, mixer.empty_cache(2)), (exact[:, 0], state))
+
+
+def test_autocast_takes_a_cache_from_outside(backend_device):
+    mixer = make(SISO, backend_device)
+    u = tokens(mixer, 2, 5)
+    cache = mixer(u[:, :3])[1]
+    with torch.autocast(backend_device, torch.bfloat16):
+        results = mixer(u[:, 3:], cache), decoded(mixer, u[:, 3:], cache)
+    exact, state = truth(mixer, u)
+    for result in results:
+        assert result[0].dtype == torch.bfloat16
+        assert_result(result, (exact[:, 3:], state), 2e-2)
+    assert cache.k.dtype == torch.float32
+
+
 @both_kinds
 @pytest.mark.parametrize("chunk_size", [1, 7, 5000])
 def test_chunk_size_changes_nothing(config, chunk_size):
@@ -130,6 +166,7 @@ def test_strong_decay_between_weak(backend_device, config):
     assert_result(mixer(u), truth(mixer, u))
 
 
+@pytest.mark.slow
 @pytest.mark.unsanitized
 @pytest.mark.parametrize(
     ("config", "dtype"), [(SISO, torch.float32), (MIMO, torch.float32), (MIMO, torch.float16)]
@@ -145,20 +182,17 @@ def test_weak_decay_over_32768_tokens(device, config, dtype):
     assert_near(y[:, -1000:], exact[:, -1000:], 1e-5 if dtype == torch.float32 else 5e-3)
 
 
-def test_offsets_that_were_not_checked_stay_in_bounds(monkeypatch):
-    pytest.importorskip("triton")
-    from fastkern.mamba3 import ops
-    from tests.backends import ops_interpreted
-
-    monkeypatch.setattr(ops, "_check_offsets", lambda *_: None)
+@pytest.mark.parametrize("offsets", [[-5, 2**40, 3, -(2**40)], [-5, 2**31 - 1, 3, 2**31]])
+def test_offsets_that_were_not_checked_stay_in_bounds(monkeypatch, offsets):
+    monkeypatch.setattr(checks, "offset_values", lambda _: None)
     mixer = make(SISO, "cpu")
     u = tokens(mixer, 1, 40)
     with ops_interpreted(True), torch.no_grad():
-        y, _ = mixer(u, cu_seqlens=torch.tensor([-5, 2**40, 3, -(2**40)]))
+        y, _ = mixer(u, cu_seqlens=torch.tensor(offsets))
     assert y.shape == u.shape
 
 
-@pytest.mark.parametrize("is_mimo", [False, True])
+@pytest.mark.parametrize("is_mimo", [False, slow(True)])
 def test_heads_that_several_programs_share(backend_device, is_mimo):
     config = {"d_model": 40, "headdim": 80, "d_state": 32, "is_outproj_norm": True}
     check_all_paths(make(config | {"is_mimo": is_mimo}, backend_device), 1, [9, 2, 1])

@@ -14,21 +14,27 @@ Rows = int | slice | Sequence[int] | Tensor
 
 @dataclass(eq=False)
 class Mamba3Cache:
-    """Indexing it copies batch rows. Iterating over it gives its four tensors."""
+    """The state of a batch of sequences in one `Mamba3Mixer`, from a prefill or `empty_cache`.
+
+    Iterating over it gives its four tensors, in `mamba-ssm`'s order. `cache[rows]` returns a copy
+    of those batch rows, and `cache[rows] = other` replaces them; `rows` is an int, a slice, a list
+    or a tensor. A row that does not exist raises IndexError.
+    """
 
     angle: Tensor
     """fp32 `(batch, heads, angles)`, in [0, 2π]."""
     ssm: Tensor
     """fp32 `(batch, heads, headdim, d_state)`."""
     k: Tensor
-    """`(batch, rank, heads, d_state)`: the last token's keys."""
+    """`(batch, rank, heads, d_state)`: the last token's keys, in the mixer's dtype."""
     v: Tensor
-    """`(batch, heads, headdim)`: the last token's values."""
+    """`(batch, heads, headdim)`: the last token's values, in the mixer's dtype."""
 
     def __iter__(self) -> Iterator[Tensor]:
         return iter((self.angle, self.ssm, self.k, self.v))
 
     def clone(self) -> Mamba3Cache:
+        """Returns a cache with contiguous copies of the four tensors."""
         return Mamba3Cache(*(t.clone(memory_format=torch.contiguous_format) for t in self))
 
     def __getitem__(self, rows: Rows) -> Mamba3Cache:

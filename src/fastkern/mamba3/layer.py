@@ -1,14 +1,24 @@
-"""A layer as plain data: its sizes, and its parameters between the two projections."""
+"""A layer and a call of it as plain data. `T` is `Tensor`, or `Operand` for a planner."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
 NORM_EPSILON = 1e-5
+T = TypeVar("T")
+
+
+class State(NamedTuple, Generic[T]):
+    """The tensors of a `Mamba3Cache`, or one fact about each."""
+
+    angle: T
+    ssm: T
+    k: T
+    v: T
 
 
 @dataclass(frozen=True)
@@ -35,33 +45,33 @@ class Sizes:
     def width(self) -> int:
         return sum(self.pieces)
 
-    def cache_shapes(self, batch: int) -> tuple[tuple[int, ...], ...]:
-        return (
-            (batch, self.heads, self.angles),
-            (batch, self.heads, self.headdim, self.d_state),
-            (batch, self.rank, self.heads, self.d_state),
-            (batch, self.heads, self.headdim),
+    def cache_shapes(self, batch: int) -> State[tuple[int, ...]]:
+        return State(
+            angle=(batch, self.heads, self.angles),
+            ssm=(batch, self.heads, self.headdim, self.d_state),
+            k=(batch, self.rank, self.heads, self.d_state),
+            v=(batch, self.heads, self.headdim),
         )
 
 
-def cache_dtypes(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
+def cache_dtypes(dtype: torch.dtype) -> State[torch.dtype]:
     wide = torch.promote_types(dtype, torch.float32)
-    return wide, wide, dtype, dtype
+    return State(angle=wide, ssm=wide, k=dtype, v=dtype)
 
 
-class Layer(NamedTuple):
-    """Ops take these fields as their first arguments. A planner gets an `Operand` per tensor."""
+class Layer(NamedTuple, Generic[T]):
+    """The parameters and settings between the two projections: both ops' first arguments."""
 
-    dt_bias: Any
-    D: Any
-    B_bias: Any
-    C_bias: Any
-    mimo_x: Any
-    mimo_z: Any
-    mimo_o: Any
-    B_norm: Any
-    C_norm: Any
-    norm: Any
+    dt_bias: T
+    D: T
+    B_bias: T
+    C_bias: T
+    mimo_x: T | None
+    mimo_z: T | None
+    mimo_o: T | None
+    B_norm: T
+    C_norm: T
+    norm: T | None
     headdim: int
     groups: int
     angles: int
@@ -69,17 +79,50 @@ class Layer(NamedTuple):
     A_floor: float
     softplus: bool
 
-    @classmethod
-    def split(cls, inputs: Sequence[Any]) -> tuple[Layer, Sequence[Any]]:
-        """An op's inputs as the layer and the rest."""
-        return cls(*inputs[: len(SCHEMA)]), inputs[len(SCHEMA) :]
-
     @property
-    def sizes(self) -> Sizes:
+    def sizes(self: Layer[Any]) -> Sizes:
         heads, rank, d_state = self.B_bias.shape
         is_mimo = self.mimo_x is not None
         return Sizes(heads, self.headdim, d_state, self.groups, rank, self.angles, is_mimo)
 
 
-_KINDS = ["Tensor"] * 4 + ["Tensor?"] * 3 + ["Tensor", "Tensor", "Tensor?"]
-SCHEMA = dict(zip(Layer._fields, [*_KINDS, *["int"] * 4, "float", "bool"], strict=True))
+_LAYER_FIELDS = len(Layer._fields)
+
+
+class PrefillInputs(NamedTuple, Generic[T]):
+    layer: Layer[T]
+    projected: T
+    """`(batch, length, sizes.width)`."""
+    cu_seqlens: T | None
+    state: State[T] | None
+
+    @classmethod
+    def unflatten(cls, values: Sequence[Any]) -> PrefillInputs[Any]:
+        """Groups the op's flat arguments."""
+        projected, cu_seqlens, *state = values[_LAYER_FIELDS:]
+        given = State(*state) if any(each is not None for each in state) else None
+        return cls(Layer(*values[:_LAYER_FIELDS]), projected, cu_seqlens, given)
+
+
+class PrefillOutputs(NamedTuple, Generic[T]):
+    y: T
+    """`(batch, length, sizes.inner)`. The others are the new state."""
+    angle: T
+    ssm: T
+    k: T
+    v: T
+
+
+class StepInputs(NamedTuple, Generic[T]):
+    layer: Layer[T]
+    token: T
+    """Already projected if there are no weights. Then the result is left unprojected too."""
+    in_weight: T | None
+    out_weight: T | None
+    state: State[T]
+
+    @classmethod
+    def unflatten(cls, values: Sequence[Any]) -> StepInputs[Any]:
+        """Groups the op's flat arguments."""
+        token, in_weight, out_weight, *state = values[_LAYER_FIELDS:]
+        return cls(Layer(*values[:_LAYER_FIELDS]), token, in_weight, out_weight, State(*state))

@@ -1,117 +1,74 @@
-"""Joins the kernels to the launch path, and the prefill to autograd and the compilers."""
+"""The mixer's two ops. Their schemas are flat, and all behind them take records."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
-from fastkern.mamba3 import planning, reference, shapes
-from fastkern.mamba3.layer import SCHEMA, Layer, Sizes, cache_dtypes
-from fastkern.mamba3.reference import State
-from fastkern.mamba3.scan import chunked_scan
-from fastkern.runtime import checks, registration
-from fastkern.runtime.op import Op
+from fastkern.mamba3 import checks, planning, reference
+from fastkern.mamba3.layer import PrefillInputs, PrefillOutputs, State, StepInputs
+from fastkern.runtime.op import Batch, Gradient, Op
 
-_PREFILL_INPUTS = SCHEMA | {"projected": "Tensor", "cu_seqlens": "Tensor?"}
-_PREFILL_INPUTS |= dict.fromkeys(shapes.CACHE, "Tensor?")
-
-
-def _portable(*inputs: Any) -> tuple[Tensor, ...]:
-    layer, (projected, offsets, *state) = Layer.split(inputs)
-    lengths = None if offsets is None else offsets.diff().tolist()
-    given = None if state[0] is None else state
-    y, new = reference.mix_packed(layer, projected, given, lengths, chunked_scan)
-    return y, *new
+_LAYER = {
+    **dict.fromkeys(("dt_bias", "D", "B_bias", "C_bias"), "Tensor"),
+    **dict.fromkeys(("mimo_x", "mimo_z", "mimo_o"), "Tensor?"),
+    **{"B_norm": "Tensor", "C_norm": "Tensor", "norm": "Tensor?"},
+    **dict.fromkeys(("headdim", "groups", "angles", "chunk_size"), "int"),
+    **{"A_floor": "SymFloat", "softplus": "bool"},
+}
 
 
-def _prefill_into(*inputs: Any) -> Tensor:
-    y, *new = _portable(*inputs[:-4])
-    torch._foreach_copy_(inputs[-4:], new)
-    return y
+class _ContiguousOp(Op):
+    """Makes its inputs contiguous first: Inductor may pad the rows that it passes."""
+
+    def execute(self, out: Tensor | None, *inputs: Any) -> Any:
+        dense = [value.contiguous() if isinstance(value, Tensor) else value for value in inputs]
+        return super().execute(out, *dense)
 
 
-def _step_in_place(*inputs: Any) -> Tensor:
-    layer, (token, in_weight, out_weight, *state) = Layer.split(inputs)
-    projected = token if in_weight is None else F.linear(token, in_weight)
-    y = _prefill_into(*layer, projected.view(-1, 1, layer.sizes.width), None, *state, *state)
-    y = y if token.ndim == 3 else y[:, 0]
-    return y if out_weight is None else F.linear(y, out_weight)
-
-
-PREFILL = Op(
-    "mamba3_prefill_into",
-    _PREFILL_INPUTS | {f"new_{name}": "Tensor!" for name in shapes.CACHE},
-    shapes.prefill,
-    _prefill_into,
-    planning.prefill,
+PREFILL = _ContiguousOp(
+    "mamba3_prefill",
+    _LAYER
+    | {"projected": "Tensor", "cu_seqlens": "Tensor?"}
+    | dict.fromkeys(State._fields, "Tensor?"),
+    check=lambda *flat: checks.prefill(PrefillInputs.unflatten(flat)),
+    reference=lambda *flat: tuple(reference.prefill(PrefillInputs.unflatten(flat))),
+    plan=lambda gpu, out, *flat: planning.prefill(
+        gpu, PrefillOutputs(*out), PrefillInputs.unflatten(flat)
+    ),
+    outputs=len(PrefillOutputs._fields),
+    backward=Gradient.OPAQUE_REFERENCE,
+    batch=Batch(("projected", *State._fields), core_ndim=2, unless="cu_seqlens"),
+    value_checks={"cu_seqlens": lambda *flat: checks.offset_values(PrefillInputs.unflatten(flat))},
 )
+
 STEP = Op(
     "mamba3_step",
-    SCHEMA
+    _LAYER
     | {"token": "Tensor", "in_weight": "Tensor?", "out_weight": "Tensor?"}
-    | dict.fromkeys(shapes.CACHE, "Tensor!"),
-    shapes.step,
-    _step_in_place,
-    planning.step,
+    | dict.fromkeys(State._fields, "Tensor!"),
+    check=lambda *flat: checks.step(StepInputs.unflatten(flat)),
+    reference=lambda *flat: reference.step(StepInputs.unflatten(flat)),
+    plan=lambda gpu, out, *flat: planning.step(gpu, out, StepInputs.unflatten(flat)),
+    batch=Batch((*State._fields, "token"), core_ndim=2),
 )
 
 
-def _blank_cache(sizes: Sizes, projected: Tensor, offsets: Tensor | None) -> list[Tensor]:
-    rows = projected.shape[0] if offsets is None else offsets.shape[0] - 1
-    angle, ssm, k, v = sizes.cache_shapes(rows)
-    wide, new = cache_dtypes(projected.dtype)[0], projected.new_empty
-    return [new(angle, dtype=wide), new(ssm, dtype=wide), new(k), new(v)]
+def _prefill_into(*flat: Any) -> Tensor:
+    """`mamba3_prefill` as programs exported by version 0.1.0 call it: it fills the new state."""
+    inputs, buffers = flat[: len(PREFILL.parameters)], flat[len(PREFILL.parameters) :]
+    y, *state = torch.ops.fastkern.mamba3_prefill(*inputs)
+    for buffer, tensor in zip(buffers, state, strict=True):
+        buffer.copy_(tensor)
+    result: Tensor = y
+    return result
 
 
-def _with_blank_cache(inputs: tuple[Any, ...]) -> list[Any]:
-    # Inductor may pad what it passes.
-    dense = [value.contiguous() if isinstance(value, Tensor) else value for value in inputs]
-    layer, (projected, offsets, *_) = Layer.split(dense)
-    return [*dense, *_blank_cache(layer.sizes, projected, offsets)]
-
-
-def _check_offsets(*inputs: Any) -> None:
-    projected, offsets = inputs[len(SCHEMA) : len(SCHEMA) + 2]
-    # A graph cannot wait for the offsets. The kernels stay in bounds whatever they hold.
-    if offsets is not None and not (offsets.is_cuda and torch.cuda.is_current_stream_capturing()):
-        checks.sequence_lengths("cu_seqlens", offsets, projected.shape[1], projected.device)
-
-
-def _execute(*inputs: Any) -> tuple[Tensor, ...]:
-    _check_offsets(*inputs)
-    every = _with_blank_cache(inputs)
-    return PREFILL.execute(None, *every), *every[-4:]
-
-
-def _fake(*inputs: Any) -> tuple[Tensor, ...]:
-    every = _with_blank_cache(inputs)
-    shape, dtype, device = shapes.prefill(*every)
-    return torch.empty(shape, dtype=dtype, device=device), *every[-4:]
-
-
-_REGISTERED = registration.define_with_opaque_gradient(
-    "mamba3_prefill", _PREFILL_INPUTS, 5, _execute, _fake, _portable
-)
-
-
-def prefill(
-    sizes: Sizes,
-    layer: tuple[Any, ...],
-    projected: Tensor,
-    offsets: Tensor | None,
-    state: State | None,
-) -> tuple[Tensor, ...]:
-    """What goes into the output projection, and the new cache's tensors."""
-    inputs = *layer, projected, offsets, *(state or (None,) * 4)
-    if not is_dynamo_compiling():
-        is_tracked = torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs)
-        if offsets is None and not is_tracked:
-            new = _blank_cache(sizes, projected, None)
-            return PREFILL.eager(None, *inputs, *new), *new
-        checks.check_no_tangent(PREFILL.tensors(None, (*inputs, *[projected] * 4)))
-    results: tuple[Tensor, ...] = _REGISTERED(*inputs)
-    return results
+_ALIAS_PARAMETERS = [
+    *(f"{kind.replace('SymFloat', 'float')} {name}" for name, kind in PREFILL.parameters.items()),
+    *(f"Tensor(new_{name}!) new_{name}" for name in State._fields),
+]
+torch.library.define("fastkern::mamba3_prefill_into", f"({', '.join(_ALIAS_PARAMETERS)}) -> Tensor")
+torch.library.impl("fastkern::mamba3_prefill_into", "CompositeImplicitAutograd", _prefill_into)

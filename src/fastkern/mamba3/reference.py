@@ -1,4 +1,4 @@
-"""All that lies between the two projections, in plain PyTorch, in fp32 or wider."""
+"""The Mamba-3 ops in plain PyTorch, in fp32 or wider."""
 
 from __future__ import annotations
 
@@ -9,12 +9,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastkern.mamba3.layer import NORM_EPSILON, Layer, cache_dtypes
-from fastkern.mamba3.scan import Scan
+from fastkern.mamba3.layer import (
+    NORM_EPSILON,
+    Layer,
+    PrefillInputs,
+    PrefillOutputs,
+    State,
+    StepInputs,
+    cache_dtypes,
+)
+from fastkern.mamba3.scan import Scan, chunked_scan
 from fastkern.runtime import autocast
 
-State = Sequence[Tensor]
-"""A cache's four tensors."""
 # This bounds the temporaries, and keeps the sums in `_turns` exact.
 _TOKENS_AT_ONCE = 1024
 
@@ -39,9 +45,11 @@ def _rotated(values: Tensor, angles: Tensor, is_mimo: bool) -> Tensor:
     return torch.stack([first * cos - second * sin, first * sin + second * cos], axis).flatten(-2)
 
 
-def _mix_piece(layer: Layer, projected: Tensor, state: State, scan: Scan) -> tuple[Tensor, State]:
+def _mix_piece(
+    layer: Layer[Tensor], projected: Tensor, state: State[Tensor], scan: Scan
+) -> tuple[Tensor, State[Tensor]]:
     sizes, (angle, ssm, last_k, last_x) = layer.sizes, state
-    z, x, B, C, dt, a, trap, speeds = projected.to(ssm.dtype).split(list(sizes.pieces), -1)
+    z, x, B, C, dt, a, trap, angle_rates = projected.to(ssm.dtype).split(list(sizes.pieces), -1)
 
     def by_head(values: Tensor) -> Tensor:
         return torch.unflatten(values, -1, (sizes.heads, sizes.headdim)).transpose(1, 2)
@@ -54,8 +62,8 @@ def _mix_piece(layer: Layer, projected: Tensor, state: State, scan: Scan) -> tup
     own, previous = delta * trap.sigmoid().mT, delta * (-trap).sigmoid().mT
     # A token's update is counted again by the next token, with that one's coefficient.
     later = own + F.pad(previous[..., 1:], (0, 1))
-    steps = torch.stack([-delta * rate.clamp(min=layer.A_floor).mT, own, later], -1)
-    angles = math.tau * _turns(angle / math.tau, speeds.tanh()[:, None] * delta[..., None] / 2)
+    coefficients = torch.stack([-delta * rate.clamp(min=layer.A_floor).mT, own, later], -1)
+    angles = math.tau * _turns(angle / math.tau, angle_rates.tanh()[:, None] * delta[..., None] / 2)
 
     def keys(raw: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         grouped = _normalized(raw.unflatten(-1, (sizes.rank, sizes.groups, -1)), weight)
@@ -65,35 +73,44 @@ def _mix_piece(layer: Layer, projected: Tensor, state: State, scan: Scan) -> tup
     q, k = keys(C, layer.C_norm, layer.C_bias), keys(B, layer.B_norm, layer.B_bias)
     v = by_rank(by_head(x), layer.mimo_x)
     last_update = by_rank(last_x[:, :, None], layer.mimo_x)[:, :, 0].mT @ last_k.transpose(1, 2)
-    out, ssm = scan(q, k, v, steps, ssm + previous[..., :1, None] * last_update, layer.chunk_size)
+    out, ssm = scan(
+        q, k, v, coefficients, ssm + previous[..., :1, None] * last_update, layer.chunk_size
+    )
 
     out = out + layer.D[:, None, None, None] * v
     if layer.norm is not None:
         out = _normalized(out, layer.norm.view(sizes.heads, 1, 1, -1))
     out = out * F.silu(by_rank(by_head(z), layer.mimo_z))
     y = (out if layer.mimo_o is None else out * layer.mimo_o[:, None]).sum(3)
-    last = angles[:, :, -1], ssm, k[:, :, -1].transpose(1, 2), by_head(x)[:, :, -1]
+    last = State(angles[:, :, -1], ssm, k[:, :, -1].transpose(1, 2), by_head(x)[:, :, -1])
     return y.transpose(1, 2).flatten(2).to(projected.dtype), last
 
 
-def mix(layer: Layer, projected: Tensor, state: State | None, scan: Scan) -> tuple[Tensor, State]:
+def mix(
+    layer: Layer[Tensor], projected: Tensor, state: Sequence[Tensor] | None, scan: Scan
+) -> tuple[Tensor, State[Tensor]]:
     """From `(batch, length, width)` and a cache to `(batch, length, inner)` and a new cache."""
     dtypes, shapes = cache_dtypes(projected.dtype), layer.sizes.cache_shapes(projected.shape[0])
-    wide, size = dtypes[0], max(_TOKENS_AT_ONCE // layer.chunk_size, 1) * layer.chunk_size
+    wide, size = dtypes.ssm, max(_TOKENS_AT_ONCE // layer.chunk_size, 1) * layer.chunk_size
     layer = Layer._make(value.to(wide) if isinstance(value, Tensor) else value for value in layer)
-    state = [t.to(wide) for t in state or [projected.new_zeros(shape) for shape in shapes]]
+    given = [projected.new_zeros(shape) for shape in shapes] if state is None else state
+    carried = State(*[tensor.to(wide) for tensor in given])
     results = [projected[:, :0, : layer.sizes.inner]]
     for start in range(0, projected.shape[1], size):
-        y, state = _mix_piece(layer, projected[:, start : start + size], state, scan)
+        y, carried = _mix_piece(layer, projected[:, start : start + size], carried, scan)
         results.append(y)
     dense = torch.contiguous_format
-    state = [t.to(d, copy=True, memory_format=dense) for t, d in zip(state, dtypes, strict=True)]
-    return torch.cat(results[1:] or results, 1), state
+    new = [t.to(d, copy=True, memory_format=dense) for t, d in zip(carried, dtypes, strict=True)]
+    return torch.cat(results[1:] or results, 1), State(*new)
 
 
 def mix_packed(
-    layer: Layer, projected: Tensor, state: State | None, lengths: list[int] | None, scan: Scan
-) -> tuple[Tensor, State]:
+    layer: Layer[Tensor],
+    projected: Tensor,
+    state: Sequence[Tensor] | None,
+    lengths: list[int] | None,
+    scan: Scan,
+) -> tuple[Tensor, State[Tensor]]:
     """`mix` for each of the packed sequences, if there are any, and whatever autocast says."""
     if autocast.is_enabled(projected.device):
         with autocast.suspended(projected.device):
@@ -105,4 +122,22 @@ def mix_packed(
         for i, tokens in enumerate(projected.split(lengths, 1))
     ]
     ys, states = zip(*results, strict=True)
-    return torch.cat(ys, 1), [torch.cat(parts) for parts in zip(*states, strict=True)]
+    return torch.cat(ys, 1), State(*[torch.cat(parts) for parts in zip(*states, strict=True)])
+
+
+def prefill(inputs: PrefillInputs[Tensor]) -> PrefillOutputs[Tensor]:
+    lengths = None if inputs.cu_seqlens is None else inputs.cu_seqlens.diff().tolist()
+    y, state = mix_packed(inputs.layer, inputs.projected, inputs.state, lengths, chunked_scan)
+    return PrefillOutputs(y, *state)
+
+
+def step(inputs: StepInputs[Tensor]) -> Tensor:
+    """Writes the new state over the old."""
+    layer, token = inputs.layer, inputs.token
+    projected = token if inputs.in_weight is None else F.linear(token, inputs.in_weight)
+    projected = projected.view(-1, 1, layer.sizes.width)
+    y, state = mix_packed(layer, projected, inputs.state, None, chunked_scan)
+    for old, new in zip(inputs.state, state, strict=True):
+        old.copy_(new)
+    y = y if token.ndim == 3 else y[:, 0]
+    return y if inputs.out_weight is None else F.linear(y, inputs.out_weight)

@@ -1,1 +1,1 @@
-"""The Mamba-3 kernels. `FORM` is a `planning.Form` in all of them."""
+"""The Mamba-3 kernels. In all of them, `CONFIG` is a `planning.Config`."""

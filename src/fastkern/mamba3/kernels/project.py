@@ -12,29 +12,33 @@ def project_kernel(
     out_ptr: tl.tensor,
     x_ptr: tl.tensor,
     weight_ptr: tl.tensor,
-    row_step: tl.int64,
-    X_RUN: tl.constexpr,
-    X_STEP: tl.constexpr,
+    x_row_stride: tl.int64,
+    x_column_stride: tl.int64,
+    VECTOR_WIDTH: tl.constexpr,
     STRIDES: tl.constexpr,
     SHAPE: tl.constexpr,
     TILE: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    """`x @ weight.T` for one token. cuBLAS takes longer to launch than this takes to run."""
-    BLOCKS: tl.constexpr = (SHAPE[0] + TILE[0] - 1) // TILE[0]
+    """`x @ weight.T` for one token. cuBLAS takes longer to launch than this takes to run.
+
+    `x_row_stride` counts vectors, and `x_column_stride` is None for dense rows. `STRIDES`, `SHAPE`
+    and `TILE` are the weight's.
+    """
+    BLOCKS: tl.constexpr = (SHAPE.rows + TILE.rows - 1) // TILE.rows
     token = (tl.program_id(0) // BLOCKS).to(tl.int64)
-    row = tl.program_id(0) % BLOCKS * TILE[0] + tl.arange(0, TILE[0])
-    weight_ptr += row[:, None].to(tl.int64) * STRIDES[0]
+    row = tl.program_id(0) % BLOCKS * TILE.rows + tl.arange(0, TILE.rows)
+    weight_ptr += row[:, None].to(tl.int64) * STRIDES.rows
     wait_for_predecessor(ARCH)
     release_successor(ARCH)
-    sums = tl.zeros((TILE[0],), tl.float32)
-    for start in range(0, SHAPE[1], TILE[1]):
-        column = (start + tl.arange(0, TILE[1])[None, :]).to(tl.int64)
-        inside = column < SHAPE[1]
+    sums = tl.zeros((TILE.rows,), tl.float32)
+    for start in range(0, SHAPE.columns, TILE.columns):
+        column = (start + tl.arange(0, TILE.columns)[None, :]).to(tl.int64)
+        inside = column < SHAPE.columns
         weight = terms.load_fp32(
-            weight_ptr + column * STRIDES[1], inside & (row[:, None] < SHAPE[0])
+            weight_ptr + column * STRIDES.columns, inside & (row[:, None] < SHAPE.rows)
         )
-        sums += tl.sum(
-            weight * terms.load_fp32(x_ptr + token * row_step * X_RUN + column * X_STEP, inside), 1
-        )
-    tl.store(out_ptr + token * SHAPE[0] + row, sums, row < SHAPE[0])
+        in_row = column if x_column_stride is None else column * x_column_stride
+        x = terms.load_fp32(x_ptr + token * x_row_stride * VECTOR_WIDTH + in_row, inside)
+        sums += tl.sum(weight * x, 1)
+    tl.store(out_ptr + token * SHAPE.rows + row, sums, row < SHAPE.rows)

@@ -4,7 +4,7 @@ constexpr int ROWS = 8, OWN = 2 * PAIRS;
 constexpr float EPSILON = 1e-5f;
 constexpr double TAU = 6.283185307179586;
 
-using Run = Vector<float, RUN>;
+using StateVector = Vector<float, VECTOR_WIDTH>;
 
 struct Shared {
   // By lane.
@@ -35,11 +35,11 @@ INLINE int column(int i) {
 struct Rotation {
   float angles[PAIRS], cos[PAIRS], sin[PAIRS];
 
-  INLINE Rotation(const float* cached, const Real* speeds, float delta) {
+  INLINE Rotation(const float* cached, const Real* angle_rates, float delta) {
     FOR(p, PAIRS) {
       const int pair = lane_index() * PAIRS + p, at = min(pair, ANGLES - 1);
       // In fp64, or each step would add the same rounding of 2π.
-      double turns = read(cached, at) * (1 / TAU) + tanhf(read(speeds, at)) * delta * 0.5f;
+      double turns = read(cached, at) * (1 / TAU) + tanhf(read(angle_rates, at)) * delta * 0.5f;
       turns = pair < ANGLES ? turns - rint(turns) : 0;
       angles[p] = (turns < 0 ? turns + 1 : turns) * TAU;
       cos[p] = fast_cos(float(turns * TAU)), sin[p] = fast_sin(float(turns * TAU));
@@ -84,10 +84,10 @@ KERNEL void step(const Arguments a) {
   const i64 job = block_index(), sequence = u32(block_index()) / HEADS;
   const int head = u32(block_index()) % HEADS, first_row = warp_index() * ROWS;
   const int own_row = first_row + lane_index() / 4, channel = min(own_row, HEADDIM - 1);
-  const Real* token = a.projected + sequence * a.token_step;
+  const Real* token = a.projected + sequence * a.token_stride;
   const auto place = [&](int row, int i) {
-    return a.ssm + job * (HEADDIM * D_STATE) +
-           (min(first_row + row, HEADDIM - 1) * D_STATE + column(i));
+    const int offset = min(first_row + row, HEADDIM - 1) * D_STATE + column(i * VECTOR_WIDTH);
+    return reinterpret_cast<StateVector*>(a.ssm + job * (HEADDIM * D_STATE) + offset);
   };
   const auto cached_key = [&](int rank) {
     return a.k + ((sequence * RANK + rank) * HEADS + head) * D_STATE;
@@ -97,23 +97,25 @@ KERNEL void step(const Arguments a) {
   };
 
   // The op's own projection released this kernel after its wait, so the state is ready.
-  if (!FOLLOWS_PROJECTION) wait_for_predecessor();
-  Run state[ROWS][OWN / RUN];
-  FOR(row, ROWS) FOR(i, OWN / RUN) {
-    state[row][i] = load_once<STREAMS>(reinterpret_cast<const Run*>(place(row, i * RUN)));
+  // The streaming variant leaves this choice out, so that its loads start sooner.
+  const bool loads_early = !STREAMS && a.follows_projection;
+  if (!loads_early) wait_for_predecessor();
+  StateVector state[ROWS][OWN / VECTOR_WIDTH];
+  FOR(row, ROWS) FOR(i, OWN / VECTOR_WIDTH) {
+    state[row][i] = load_once<STREAMS>(place(row, i));
   }
-  if (FOLLOWS_PROJECTION) wait_for_predecessor();
+  if (loads_early) wait_for_predecessor();
   release_successor();
 
   const float z = read(token, head * HEADDIM + channel),
-              x = read(token + X_AT, head * HEADDIM + channel);
+              x = read(token + X_OFFSET, head * HEADDIM + channel);
   const float last_x = read(a.v + job * HEADDIM, channel);
-  const float delta = softplus(read(token + DT_AT, head) + read(a.dt_bias, head));
-  const float raw_rate = read(token + A_AT, head), trap = read(token + TRAP_AT, head);
+  const float delta = softplus(read(token + DT_OFFSET, head) + read(a.dt_bias, head));
+  const float raw_rate = read(token + A_OFFSET, head), trap = read(token + TRAP_OFFSET, head);
   const float rate = SOFTPLUS       ? softplus(raw_rate)
                      : raw_rate < 0 ? inverse(1 - raw_rate)
                                     : 1 + raw_rate;
-  const float decay = expf(-delta * (rate < a.decay_floor ? a.decay_floor : rate));
+  const float decay = expf(-delta * (rate < a.A_floor ? a.A_floor : rate));
   float x_weights[RANK], gates[RANK];
   FOR(rank, RANK) {
     const float gate = z * per_rank(a.mimo_z, rank);
@@ -124,15 +126,17 @@ KERNEL void step(const Arguments a) {
 
   float angles[PAIRS];
   ROLLED for (int task = uniform_warp_index(); task < 2 * RANK; task += WARPS) {
-    const int rank = task / 2, bias_at = (head * RANK + rank) * D_STATE;
+    const int rank = task / 2, bias_offset = (head * RANK + rank) * D_STATE;
     const Real* raw = token + (rank * GROUPS + head / (HEADS / GROUPS)) * D_STATE;
-    const Rotation rotation(a.angle + job * ANGLES, token + ANGLE_AT, delta);
+    const Rotation rotation(a.angle + job * ANGLES, token + ANGLE_OFFSET, delta);
     FOR(p, PAIRS) angles[p] = rotation.angles[p];
     if (task % 2) {
-      shared.queries[rank][lane_index()] = rotation.key(raw + C_AT, a.C_norm, a.C_bias + bias_at);
+      shared.queries[rank][lane_index()] =
+          rotation.key(raw + C_OFFSET, a.C_norm, a.C_bias + bias_offset);
     } else {
       FOR(i, OWN) shared.last_keys[rank][lane_index()][i] = read(cached_key(rank), column(i));
-      shared.keys[rank][lane_index()] = rotation.key(raw + B_AT, a.B_norm, a.B_bias + bias_at);
+      shared.keys[rank][lane_index()] =
+          rotation.key(raw + B_OFFSET, a.B_norm, a.B_bias + bias_offset);
     }
   }
   // After this, nothing reads the cache.
@@ -149,20 +153,22 @@ KERNEL void step(const Arguments a) {
     FOR(row, ROWS) {
       const float now = of_row(v, row), before = of_row(last_v, row);
       FOR(i, OWN) {
-        float& entry = state[row][i / RUN][i % RUN];
+        float& entry = state[row][i / VECTOR_WIDTH][i % VECTOR_WIDTH];
         entry = (rank ? 1 : decay) * entry + before * last_k[i] + now * k[i];
       }
     }
   }
-  FOR(row, ROWS) FOR(i, OWN / RUN) {
-    if (first_row + row < HEADDIM && exists(i * RUN))
-      store_once<STREAMS>(reinterpret_cast<Run*>(place(row, i * RUN)), state[row][i]);
+  FOR(row, ROWS) FOR(i, OWN / VECTOR_WIDTH) {
+    if (first_row + row < HEADDIM && exists(i * VECTOR_WIDTH))
+      store_once<STREAMS>(place(row, i), state[row][i]);
   }
 
   FOR(rank, RANK) {
     const auto q = shared.queries[rank][lane_index()];
     float parts[ROWS] = {};
-    FOR(row, ROWS) FOR(i, OWN) parts[row] += exists(i) ? state[row][i / RUN][i % RUN] * q[i] : 0;
+    FOR(row, ROWS) FOR(i, OWN) {
+      parts[row] += exists(i) ? state[row][i / VECTOR_WIDTH][i % VECTOR_WIDTH] * q[i] : 0;
+    }
     const float out = sum_rows(parts) + skip * x_weights[rank];
     gates[rank] *= out;
     if (NORMALIZES) {

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
@@ -10,10 +11,9 @@ from torch import Tensor
 
 from fastkern.mamba3 import reference
 from fastkern.mamba3.cache import Mamba3Cache
-from fastkern.mamba3.layer import Layer
-from fastkern.mamba3.mixer import Mamba3Mixer
+from fastkern.mamba3.layer import Layer, State
+from fastkern.mamba3.modules import Mamba3Mixer
 from fastkern.mamba3.neuron.scan import check_tiles, nki_scan
-from fastkern.mamba3.reference import State
 from fastkern.mamba3.scan import chunked_scan
 from fastkern.runtime import checks
 
@@ -37,13 +37,20 @@ def _require_device(device: object) -> None:
 
 
 class NeuronMamba3Mixer(Mamba3Mixer):
-    """It has never been compiled for or run on Neuron hardware. Elsewhere it is `Mamba3Mixer`.
+    """`Mamba3Mixer` with a path for AWS Neuron, never yet compiled for or run on that hardware.
+
+    On other devices it behaves as `Mamba3Mixer`. On Neuron, `step` returns a new cache.
 
     Args:
+        *arguments: Those of `Mamba3Mixer`.
         mimo_rank: 1 is SISO, unless `is_mimo` says otherwise.
-        chunk_size: By default `64 // mimo_rank`.
+        is_mimo: By default, whether `mimo_rank` is above 1.
+        chunk_size: Tokens per chunk. By default `64 // mimo_rank`.
         use_nki_ssd: Whether Neuron tensors are scanned by the NKI kernel, or in torch.
-        arguments, options: Those of `Mamba3Mixer`.
+        **options: The other keywords of `Mamba3Mixer`.
+
+    Raises:
+        ImportError: For a Neuron device without AWS's SDK.
     """
 
     def __init__(
@@ -64,20 +71,48 @@ class NeuronMamba3Mixer(Mamba3Mixer):
         self.use_nki_ssd = use_nki_ssd
 
     def to(self, *arguments: Any, **options: Any) -> Self:
+        """Moves or casts the parameters as `nn.Module.to` does, and returns the mixer.
+
+        Raises:
+            ImportError: For a Neuron device without AWS's SDK.
+        """
         _require_device(arguments[0] if arguments else options.get("device"))
         return super().to(*arguments, **options)
 
     def forward(
-        self, u: Tensor, cache: Mamba3Cache | None = None, cu_seqlens: Tensor | None = None
+        self,
+        u: Tensor,
+        cache: Mamba3Cache | None = None,
+        cu_seqlens: Tensor | None = None,
+        **aliases: Any,
     ) -> tuple[Tensor, Mamba3Cache]:
+        """Mixes `(batch, length, d_model)`, with the arguments of `Mamba3Mixer.forward`.
+
+        Returns:
+            The output, with the shape of `u`, and a new cache after the last token.
+
+        Raises:
+            ImportError: On Neuron, if the NKI kernel is chosen and NKI is missing.
+            ValueError: On Neuron, also for sizes that do not fit the kernel's tiles.
+        """
         if self.use_nki_ssd and _is_on_neuron(u):
             check_tiles(self.sizes, self.chunk_size)
             if not torch.compiler.is_dynamo_compiling():
                 _require("nki.isa")
-        return super().forward(u, cache, cu_seqlens)
+        return super().forward(u, cache, cu_seqlens, **aliases)
+
+    def warmup(self, batch: Sequence[int] = (1,), length: Sequence[int] = (1,)) -> None:
+        """Compiles the CUDA kernels for these numbers of sequences and tokens.
+
+        Raises:
+            NotImplementedError: On Neuron, whose own compiler builds each shape at its first call.
+        """
+        if _is_on_neuron(self.D):
+            raise NotImplementedError("Neuron compiles each shape anew; call the mixer on each")
+        super().warmup(batch, length)
 
     def _mix(
-        self, projected: Tensor, offsets: Tensor | None, state: State | None
+        self, projected: Tensor, offsets: Tensor | None, state: State[Tensor] | None
     ) -> tuple[Tensor, ...]:
         if not _is_on_neuron(projected):
             return super()._mix(projected, offsets, state)
@@ -91,8 +126,7 @@ class NeuronMamba3Mixer(Mamba3Mixer):
     def _step(self, token: Tensor, cache: Mamba3Cache) -> tuple[Tensor, Mamba3Cache]:
         if not _is_on_neuron(token):
             return super()._step(token, cache)
-        self._check_token(token, cache)
-        state = self._checked_state(cache, token.shape[0], token)
+        state = self._state_to_continue(cache, self._checked_rows(token, cache), token)
         projected = self.in_proj(token).view(-1, 1, self.sizes.width)
         # One token has no chunks to carry a state across.
         y, new = reference.mix_packed(Layer(*self._layer()), projected, state, None, chunked_scan)

@@ -14,14 +14,14 @@ _PARTITIONS, _PSUM_BANK = 128, 512
 
 
 def check_tiles(sizes: Sizes, chunk_size: int) -> None:
-    for name, value, most in (
+    for name, value, limit in (
         ("chunk_size * mimo_rank", chunk_size * sizes.rank, _PARTITIONS),
         ("d_state", sizes.d_state, _PARTITIONS),
         ("headdim", sizes.headdim, _PSUM_BANK),
     ):
-        if value > most:
+        if value > limit:
             raise ValueError(
-                f"{name} must be at most {most} to fit Neuron's tiles, got {value}; "
+                f"{name} must be at most {limit} to fit Neuron's tiles, got {value}; "
                 "lower it, or pass use_nki_ssd=False"
             )
 
@@ -31,15 +31,15 @@ class _Scan(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, steps: Tensor, state: Tensor, chunk: int
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, coefficients: Tensor, state: Tensor, chunk: int
     ) -> tuple[Tensor, Tensor]:
         from fastkern.mamba3.neuron.kernel import scan_kernel
 
-        ctx.save_for_backward(q, k, v, steps, state)
+        ctx.save_for_backward(q, k, v, coefficients, state)
         batch, heads, length, rank, d_state = q.shape
         ctx.chunk = chunk = min(chunk, length)
         q, k, v = (in_chunks(each, chunk).flatten(3, 4) for each in (q, k, v))
-        mask, from_start, to_end = chunk_factors(steps, chunk, rank)
+        mask, from_start, to_end = chunk_factors(coefficients, chunk, rank)
         decay = from_start[..., -1:, :].expand(-1, -1, -1, d_state, 1)
         arguments = q.mT, k.mT, k * to_end, v, mask.mT, from_start, decay, state.mT
         out, state = scan_kernel(*[each.flatten(0, 1).contiguous() for each in arguments])
@@ -49,14 +49,14 @@ class _Scan(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         def scan(*tensors: Tensor) -> tuple[Tensor, Tensor]:
-            q, k, v, steps, state = tensors
-            return chunked_scan(q, k, v, steps, state, ctx.chunk)
+            q, k, v, coefficients, state = tensors
+            return chunked_scan(q, k, v, coefficients, state, ctx.chunk)
 
         return *torch.func.vjp(scan, *ctx.saved_tensors)[1](gradients), None
 
 
 def nki_scan(
-    q: Tensor, k: Tensor, v: Tensor, steps: Tensor, state: Tensor, chunk: int
+    q: Tensor, k: Tensor, v: Tensor, coefficients: Tensor, state: Tensor, chunk: int
 ) -> tuple[Tensor, Tensor]:
-    result: tuple[Tensor, Tensor] = _Scan.apply(q, k, v, steps, state, chunk)
+    result: tuple[Tensor, Tensor] = _Scan.apply(q, k, v, coefficients, state, chunk)
     return result
