@@ -26,6 +26,8 @@ def test_gradients(device):
     x = torch.randn(3, 64, device=device, requires_grad=True)
     upstream = torch.randn_like(x)
     torch.testing.assert_close(torch.autograd.grad(fwht(x), x, upstream)[0], fwht(upstream))
+    (slope,) = torch.autograd.grad(fwht(x).square().sum(), x, create_graph=True)
+    torch.testing.assert_close(torch.autograd.grad(slope, x, upstream)[0], 2 * upstream)
     codebooks, indices, scales = packed(2, 2048, 2, device)[:3]
     decode(codebooks, indices, scales.requires_grad_()).sum().backward()
     wanted = codec_truth.decode(codebooks, indices, torch.ones_like(scales)).view(2, -1)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fastkern.pruning import ops, packing, step
-from tests.machine_code import check_launch, check_plan, every_gpu
+from tests.machine_code import GPUS, check_launch, check_plan, every_gpu
 
 
 @pytest.mark.slow
@@ -23,3 +23,10 @@ def test_ops(gpu, dtype):
 @pytest.mark.parametrize(("unit", "capacity"), [(16, 16), (1, 1000)])
 def test_packing(gpu, unit, capacity):
     check_launch(packing.kernel(unit, capacity).blueprint, gpu)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", [86, 89, 100, 120])
+def test_the_largest_score_tiles_fit_other_gpus(arch):
+    tokens, kept = torch.empty(2, 40, 768).bfloat16(), torch.zeros(2, 40, dtype=torch.int64)
+    check_plan(ops.SPARSE_VISION_ATTN, GPUS[arch], tokens, tokens, kept)

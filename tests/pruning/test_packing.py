@@ -59,6 +59,7 @@ def test_lazy_negation_is_applied(device):
 
 
 @pytest.mark.unsanitized
+@pytest.mark.slow
 def test_compiles_and_has_gradients(device):
     token_list = [t.requires_grad_() for t in sequences([2, 0, 3], 4, device)]
     for pack in (pack_varlen_batch, torch.compile(pack_varlen_batch, fullgraph=True)):

@@ -49,17 +49,19 @@ def test_nothing_kept(device):
     assert sparse_vision_attn(*make(device, torch.float32, 2, 9, 0, 5, 8)).shape == (2, 0, 5)
 
 
-@pytest.mark.parametrize("use_triton", [False, True])
 @pytest.mark.parametrize("index", [-1, 9, 2**32 + 1, -(2**63)])
-def test_an_index_outside_the_patches(backend_device, request, use_triton, index):
+def test_an_index_outside_the_patches(backend_device, request, index):
     patches, text, kept = make(backend_device, torch.float32, 2, 9, 3, 5, 8)
     kept[1, 1] = index
-    if backend_device == "cuda" or (use_triton and "interpreter" in request.node.name):
-        found = sparse_vision_attn(patches, text, kept, use_triton)
-        assert found.isnan().sum(2).tolist() == [[0, 0, 0], [0, 5, 0]]
-    else:
-        with pytest.raises(IndexError, match=rf"kept_indices must lie in \[0, 9\), got {index}"):
-            sparse_vision_attn(patches, text, kept, use_triton)
+    for use_triton in (False, True):
+        if backend_device == "cuda" or (use_triton and "interpreter" in request.node.name):
+            found = sparse_vision_attn(patches, text, kept, use_triton)
+            assert found.isnan().sum(2).tolist() == [[0, 0, 0], [0, 5, 0]]
+        else:
+            with pytest.raises(
+                IndexError, match=rf"kept_indices must lie in \[0, 9\), got {index}"
+            ):
+                sparse_vision_attn(patches, text, kept, use_triton)
 
 
 @pytest.mark.slow

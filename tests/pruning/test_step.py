@@ -1,3 +1,4 @@
+import random
 import warnings
 
 import pytest
@@ -33,10 +34,10 @@ def check(visual, attention, raters, **options):
         {"prune_fraction": 1, "recycle_fraction": 1, "center_fraction": 0.1, "neighbors": 1},
         {"prune_fraction": 0.3, "recycle_fraction": 0.2, "center_fraction": 0.01, "neighbors": 99},
         {"recycle_fraction": 0.05},
-        {"prune_fraction": 0},
-        {"recycle_fraction": 0},
-        {"center_fraction": 0},
-        {"center_fraction": 1},
+        pytest.param({"prune_fraction": 0}, marks=pytest.mark.slow),
+        pytest.param({"recycle_fraction": 0}, marks=pytest.mark.slow),
+        pytest.param({"center_fraction": 0}, marks=pytest.mark.slow),
+        pytest.param({"center_fraction": 1}, marks=pytest.mark.slow),
     ],
     ids=str,
 )
@@ -44,6 +45,16 @@ def test_matches_the_literal_version(backend_device, options):
     check(*make(backend_device), **options)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4))
+def test_random_options(backend_device, seed):
+    draw = random.Random(seed)
+    options = {f"{name}_fraction": draw.random() for name in ("prune", "recycle", "center")}
+    sizes = (draw.randint(1, limit) for limit in (2, 60, 20, 50))
+    check(*make(backend_device, *sizes), **options, neighbors=draw.randint(1, 8))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [0.01, 100], ids=["distance decides", "density underflows"])
 def test_tokens_of_any_size(backend_device, size):
     visual, *others = make(backend_device, batch=1, tokens=150)

@@ -10,7 +10,7 @@ CB_BITS = 8
 """Bits per index."""
 BITS_PER_STAGE = CB_BITS // D_SUB
 """What each stage costs per weight."""
-ENTRIES = 2**CB_BITS
+ENTRIES = 1 << CB_BITS
 STAGES = (2, 3, 4)
 GROUP = 2048
 """Weights per scale, and the widest block of a rotation."""

@@ -13,6 +13,7 @@ from fastkern.codec.encoder import Encoder, check_weight, progress_bar
 from fastkern.codec.modules import QuantizedLinear
 from fastkern.codec.search import DEFAULT_BEAM
 from fastkern.runtime import memory
+from fastkern.runtime.torch_compat import has_hooks
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ def _reason_to_leave(
         return f"tied to {other}"
     if type(layer) is not nn.Linear:
         return f"{type(layer).__name__} is a subclass, which may work differently"
-    if layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer):
+    if has_hooks(layer):
         return "it has hooks, which its replacement would lose"
     return None if layer.weight.numel() else "it has no weights"
 

@@ -9,13 +9,15 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from fastkern.codec import checks
+from fastkern.codec import checks, reference, samples
 from fastkern.codec.encoder import PackedWeight, encode
 from fastkern.codec.format import BITS_PER_STAGE
 from fastkern.codec.ops import DEQUANTIZE, MAX_TOKENS, PACKED_LINEAR
 from fastkern.codec.search import DEFAULT_BEAM
 from fastkern.runtime import autocast
 from fastkern.runtime.checks import FLOATS, check_device, check_dtype, check_is_tensor, check_shape
+from fastkern.runtime.registry import TensorFactory, register
+from fastkern.runtime.torch_compat import buffers_of, is_any_autocast_enabled, parameters_of
 
 
 class QuantizedLinear(nn.Module):
@@ -119,7 +121,8 @@ class QuantizedLinear(nn.Module):
         """
         like = self._like if dtype is None else self._like.to(dtype)
         call = DEQUANTIZE.traced if is_dynamo_compiling() else DEQUANTIZE.eager
-        return call(None, *self.packed, like)
+        result: Tensor = call(None, *self.packed, like)
+        return result
 
     def forward(self, x: Tensor | None = None, *, input: Tensor | None = None) -> Tensor:
         """Computes `x @ weight.T + bias`. Up to 96 tokens, it never builds the dense weight.
@@ -136,27 +139,25 @@ class QuantizedLinear(nn.Module):
             ValueError: `x` has another width or device.
         """
         # Through `self.name`, each of these would cost half a microsecond.
-        held: Any = self._buffers
-        bias: Any = self._parameters["bias"]
+        held: Any = buffers_of(self)
+        bias: Any = parameters_of(self)["bias"]
         if input is not None:
             if x is not None:
                 raise TypeError("give x or input, got both")
             x = input
-        if (
-            not isinstance(x, Tensor)
-            or x.dtype != held["_like"].dtype
-            or torch._C._is_any_autocast_enabled()
-        ):
+        if not isinstance(x, Tensor) or x.dtype != held["_like"].dtype or is_any_autocast_enabled():
             x, bias = self._cast(x, bias)
         if is_dynamo_compiling():
-            return PACKED_LINEAR.traced(None, x, *self.packed, bias)
+            result: Tensor = PACKED_LINEAR.traced(None, x, *self.packed, bias)
+            return result
         # The op makes the same switch, at more cost to the host. A subclass's size may be symbolic.
         if type(x) is Tensor and x.numel() > MAX_TOKENS * self.in_features:
             check_device("x", x, held["_like"].device)
             checks.check_input(x, self.in_features)
             return nn.functional.linear(x, self.dequantize(x.dtype), bias)
         stored = held["codebooks"], held["indices"], held["scales"]
-        return PACKED_LINEAR.eager(None, x, *stored, held["row_scales"], held["signs"], bias)
+        result = PACKED_LINEAR.eager(None, x, *stored, held["row_scales"], held["signs"], bias)
+        return result
 
     def _cast(self, x: Any, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Follows autocast as `nn.Linear` does. Without it, a wrong dtype is an error."""
@@ -194,7 +195,7 @@ class QuantizedLinear(nn.Module):
         return f"{sizes}, bias={self.bias is not None}, bits={self.bits}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        packed, held = self.packed._asdict(), self._buffers
+        packed, held = self.packed._asdict(), buffers_of(self)
         held.update(dict.fromkeys(packed))
         try:
             super()._apply(fn, recurse)
@@ -227,3 +228,35 @@ def _moved(tensor: Tensor, convert: Callable[[Tensor], Tensor]) -> Tensor:
         return tensor
     is_cast = converted.dtype != torch.uint8
     return tensor.to(converted.device) if is_cast else converted.view(tensor.dtype)
+
+
+def _sample(
+    make: TensorFactory,
+    *,
+    batch: int = 2,
+    length: int = 2,
+    in_features: int = 256,
+    out_features: int = 16,
+    bits: int = 4,
+    bias: bool = True,
+) -> tuple[QuantizedLinear, Tensor]:
+    weight = samples.packed_weight(make, out_features, in_features, bits)
+    layer = QuantizedLinear(weight, make.normal(out_features) if bias else None, make.dtype)
+    return layer, make.normal(batch, length, in_features)
+
+
+def _reference(layer: QuantizedLinear, x: Tensor) -> Tensor:
+    weight = layer.packed._replace(codebooks=layer.codebooks.double())
+    return reference.packed_linear(x, *weight, layer.bias)
+
+
+@register(
+    _sample,
+    _reference,
+    name="QuantizedLinear",
+    dtypes=[torch.float16, torch.bfloat16],
+    max_sizes={"batch": 3, "length": 40, "in_features": 2500, "out_features": 70, "bits": 4},
+    other_sizes=({"batch": 1, "length": 1}, {"batch": 1, "length": MAX_TOKENS + 1}),
+)
+def _forward(layer: QuantizedLinear, x: Tensor) -> Tensor:
+    return layer.forward(x)

@@ -5,14 +5,16 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from fastkern.codec import checks, planning, reference
+from fastkern.codec import checks, planning, reference, samples
 from fastkern.runtime import autocast
 from fastkern.runtime.checks import check_matches, check_memory
-from fastkern.runtime.op import Op
+from fastkern.runtime.op import Batch, Op
+from fastkern.runtime.registry import register
 
 MAX_TOKENS = 96
 """Beyond this many, restoring the weight and multiplying densely is quicker."""
@@ -23,6 +25,13 @@ _PACKED = _STORED | dict.fromkeys(("row_scales", "signs"), "Tensor")
 DECODE = Op("decode", _STORED, checks.decode, reference.decode, planning.decode)
 
 
+@register(
+    samples.decode,
+    reference.decode,
+    dtypes=[torch.float16],
+    exact=True,
+    max_sizes={"groups": 9, "bits": 4},
+)
 def decode(codebooks: Tensor, indices: Tensor, scales: Tensor, out: Tensor | None = None) -> Tensor:
     """Decodes N weights of S stages, which stay rotated. It sums in fp32 and rounds once.
 
@@ -42,12 +51,27 @@ def decode(codebooks: Tensor, indices: Tensor, scales: Tensor, out: Tensor | Non
         ValueError: A shape or device is wrong, or `out` overlaps an input.
     """
     call = DECODE.traced if is_dynamo_compiling() else DECODE.eager
-    return call(out, codebooks, indices, scales)
+    result: Tensor = call(out, codebooks, indices, scales)
+    return result
 
 
-FWHT = Op("fwht", {"x": "Tensor", "scale": "float"}, checks.fwht, reference.fwht, planning.fwht)
+def _fwht_backward(gradient: Tensor, x: Tensor, scale: float) -> Tensor:
+    # The matrix is symmetric.
+    return fwht(gradient, scale)
 
 
+FWHT = Op(
+    "fwht",
+    {"x": "Tensor", "scale": "SymFloat"},
+    checks.fwht,
+    reference.fwht,
+    planning.fwht,
+    backward=_fwht_backward,
+    batch=Batch(("x",), core_ndim=1),
+)
+
+
+@register(samples.fwht, reference.fwht, max_sizes={"batch": 3, "rows": 4, "width": 8192})
 def fwht(x: Tensor, scale: float | None = None, out: Tensor | None = None) -> Tensor:
     """Applies the Walsh-Hadamard transform, in Sylvester order, to the last axis.
 
@@ -70,7 +94,8 @@ def fwht(x: Tensor, scale: float | None = None, out: Tensor | None = None) -> Te
         width = x.shape[-1] if getattr(x, "ndim", 0) else 0
         scale = width**-0.5 if width else 1.0
     call = FWHT.traced if is_dynamo_compiling() else FWHT.eager
-    return call(out, x, scale)
+    result: Tensor = call(out, x, scale)
+    return result
 
 
 DEQUANTIZE = Op(
@@ -99,10 +124,31 @@ class _PackedLinear(Op):
         return result.contiguous() if out is None else out.copy_(result)
 
 
+def _packed_linear_backward(
+    gradient: Tensor,
+    x: Tensor,
+    codebooks: Tensor,
+    indices: Tensor,
+    scales: Tensor,
+    row_scales: Tensor,
+    signs: Tensor,
+    bias: Tensor | None,
+) -> tuple[Tensor | None, ...]:
+    packed = codebooks, indices, scales, row_scales, signs
+    weight = DEQUANTIZE(*packed, scales.new_empty(0, dtype=x.dtype))
+    with autocast.suspended(x.device):
+        x_gradient = gradient @ weight
+        bias_gradient = None if bias is None else gradient.sum_to_size(bias.shape)
+    # The reference gives the packed tensors' gradients, if any is needed.
+    return x_gradient, *[None] * len(packed), bias_gradient
+
+
 PACKED_LINEAR = _PackedLinear(
     "packed_linear",
     {"x": "Tensor", **_PACKED, "bias": "Tensor?"},
     checks.packed_linear,
     reference.packed_linear,
     planning.packed_linear,
+    backward=_packed_linear_backward,
+    batch=Batch(("x",), core_ndim=1),
 )

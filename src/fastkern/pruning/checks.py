@@ -65,8 +65,9 @@ def _check_dense(name: str, tensor: Tensor, expected: Output) -> None:
     checks.check_contiguous(name, tensor)
 
 
-def matrix_rank(A: Tensor, rtol: float, real_rows: Tensor | None) -> Output:
+def matrix_rank(A: Tensor, rtol: float | None, real_rows: Tensor | None) -> Output:
     check_matrices("A", A)
+    as_rtol(rtol or None)
     if real_rows is not None:
         _check_dense("real_rows", real_rows, Output(tuple(A.shape[:-1]), torch.bool, A.device))
     return Output(tuple(A.shape[:-2]), torch.int64, A.device)

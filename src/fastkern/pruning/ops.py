@@ -6,17 +6,20 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from fastkern.pruning import checks, planning, reference
-from fastkern.runtime import autocast
+from fastkern.pruning import checks, planning, reference, samples
+from fastkern.runtime import autocast, batching
 from fastkern.runtime.checks import FLOATS, as_count, check_is_tensor
-from fastkern.runtime.op import Op
+from fastkern.runtime.op import Batch, Op
+from fastkern.runtime.registry import register
+from fastkern.runtime.torch_compat import is_any_autocast_enabled
 
 MATRIX_RANK = Op(
     "matrix_rank",
-    {"A": "Tensor", "rtol": "float", "real_rows": "Tensor?"},
+    {"A": "Tensor", "rtol": "SymFloat", "real_rows": "Tensor?"},
     checks.matrix_rank,
     reference.matrix_rank,
     planning.matrix_rank,
+    batch=Batch(("A", "real_rows"), core_ndim=2),
 )
 
 
@@ -29,9 +32,17 @@ def matrix_rank(matrices: Tensor, rtol: float | None, real_rows: Tensor | None =
         peaks = matrices.abs().amax((-2, -1), keepdim=True)
         matrices = matrices / peaks.where(peaks != 0, 1)
     call = MATRIX_RANK.traced if is_dynamo_compiling() else MATRIX_RANK.eager
-    return call(None, matrices, tolerance, real_rows)
+    result: Tensor = call(None, matrices, tolerance, real_rows)
+    return result
 
 
+@register(
+    samples.sketch_rank,
+    reference.sketch_rank,
+    exact=True,
+    max_sizes={"batch": 3, "rows": 50, "columns": 50, "rank": 30},
+    other_sizes=({"batch": 1, "rows": 129, "columns": 129},),
+)
 def sketch_rank(
     A: Tensor, n_iter: int = 4, oversample: int = 10, rtol: float | None = None
 ) -> Tensor:
@@ -54,6 +65,7 @@ def sketch_rank(
     return matrix_rank(A, rtol)
 
 
+@register(samples.estimate_prune_counts, reference.estimate_prune_counts, exact=True)
 def estimate_prune_counts(P: Tensor, n_vis_tokens: int, rtol: float | None = None) -> Tensor:
     """Computes how many visual tokens to drop: `max((n_vis_tokens - rank(P)) // 2, 0)`.
 
@@ -73,7 +85,7 @@ def estimate_prune_counts(P: Tensor, n_vis_tokens: int, rtol: float | None = Non
     checks.check_matrices("P", P)
     tokens = as_count("n_vis_tokens", n_vis_tokens, min=0, max=checks.MAX_ROWS)
     ranks = matrix_rank(P, rtol)
-    return ((tokens - ranks) // 2).clamp(min=0).masked_fill(ranks == reference.NO_RANK, 0).int()
+    return reference.prune_counts(ranks, tokens)
 
 
 SPARSE_VISION_ATTN = Op(
@@ -82,6 +94,7 @@ SPARSE_VISION_ATTN = Op(
     checks.sparse_vision_attn,
     reference.sparse_vision_attn,
     planning.sparse_vision_attn,
+    batch=Batch(("patch_tokens", "text_embeds", "kept_indices"), core_ndim=2),
 )
 
 
@@ -98,6 +111,11 @@ def _follow_autocast(patch_tokens: Tensor, text_embeds: Tensor) -> tuple[Tensor,
     return patch_tokens.to(dtype), text_embeds.to(dtype)
 
 
+@register(
+    samples.sparse_vision_attn,
+    reference.sparse_vision_attn,
+    max_sizes={"batch": 3, "patches": 30, "kept": 12, "texts": 12, "width": 400},
+)
 def sparse_vision_attn(
     patch_tokens: Tensor, text_embeds: Tensor, kept_indices: Tensor, use_triton: bool = True
 ) -> Tensor:
@@ -121,13 +139,20 @@ def sparse_vision_attn(
         ValueError: The shapes or devices do not match.
         IndexError: On the CPU, an index lies outside `[0, V)`.
     """
-    if torch._C._is_any_autocast_enabled():
+    if is_any_autocast_enabled():
         patch_tokens, text_embeds = _follow_autocast(patch_tokens, text_embeds)
     if use_triton:
         call = SPARSE_VISION_ATTN.traced if is_dynamo_compiling() else SPARSE_VISION_ATTN.eager
-        return call(None, patch_tokens, text_embeds, kept_indices)
+        result: Tensor = call(None, patch_tokens, text_embeds, kept_indices)
+        return result
     check_is_tensor("patch_tokens", patch_tokens)
     check_is_tensor("text_embeds", text_embeds)
     check_is_tensor("kept_indices", kept_indices)
-    checks.sparse_vision_attn(patch_tokens, text_embeds, kept_indices)
-    return reference.sparse_vision_attn(patch_tokens, text_embeds, kept_indices)
+    inputs = patch_tokens, text_embeds, kept_indices
+    checks.sparse_vision_attn(*inputs)
+    if batching.is_distributed(inputs):
+        scores: Tensor = batching.on_shards(
+            SPARSE_VISION_ATTN, reference.sparse_vision_attn, inputs
+        )
+        return scores
+    return reference.sparse_vision_attn(*inputs)

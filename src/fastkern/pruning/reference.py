@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastkern.runtime import autocast
+from fastkern.runtime import autocast, torch_compat
 from fastkern.runtime.precision import upcast
 
 NO_RANK = -1
@@ -34,11 +34,24 @@ def matrix_rank(A: Tensor, rtol: float, real_rows: Tensor | None) -> Tensor:
     return counts.masked_fill_(is_bad, NO_RANK)
 
 
+def sketch_rank(A: Tensor) -> Tensor:
+    return matrix_rank(A, 0.0, None)
+
+
+def prune_counts(ranks: Tensor, tokens: int) -> Tensor:
+    return ((tokens - ranks) // 2).clamp(min=0).masked_fill(ranks == NO_RANK, 0).int()
+
+
+def estimate_prune_counts(P: Tensor, n_vis_tokens: int) -> Tensor:
+    return prune_counts(sketch_rank(P), n_vis_tokens)
+
+
 def sparse_vision_attn(patch_tokens: Tensor, text_embeds: Tensor, kept_indices: Tensor) -> Tensor:
     batch, patches, width = patch_tokens.shape
     is_outside = (kept_indices < 0) | (kept_indices >= patches)
     # Tracing a backward pass does not count as compiling in torch 2.11, but passes subclasses.
     has_values = not torch.compiler.is_compiling() and type(kept_indices) is Tensor
+    has_values = has_values and not torch_compat.are_transforms_active()
     if kept_indices.is_cpu and has_values and is_outside.any():
         found = int(kept_indices[is_outside][0])
         raise IndexError(f"kept_indices must lie in [0, {patches}), got {found}")
@@ -124,6 +137,14 @@ def merge_tokens(visual: Tensor, targets: Tensor) -> Tensor:
     sums = rows.new_full((batch * (tokens + 1), width), -0.0)
     sums.index_add_(0, (starts + targets - DROPPED).flatten(), rows)
     return sums.view(batch, tokens + 1, width)[:, 1:].to(visual.dtype)
+
+
+def prune_visual_tokens(visual: Tensor, attention: Tensor, raters: Tensor) -> Tensor:
+    """The packed tokens that stay under the default options."""
+    rated = (attention.mean(1) if attention.ndim == 4 else attention).where(raters[..., None], 0)
+    targets = assign_tokens(visual, rated, matrix_rank(rated, 0.0, raters), 0.5, 0.5, 0.5, 5)
+    stays = targets == torch.arange(visual.shape[1], device=visual.device)
+    return merge_tokens(visual, targets)[stays]
 
 
 def pack_varlen_batch(token_list: Sequence[Tensor]) -> tuple[Tensor, Tensor]:

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from fastkern.pruning import checks, planning, reference
+from fastkern.pruning import checks, planning, reference, samples
 from fastkern.pruning.ops import matrix_rank
 from fastkern.runtime.checks import as_count
-from fastkern.runtime.op import Op
+from fastkern.runtime.op import Batch, Op
+from fastkern.runtime.registry import register
 
 
 class PrunedTokens(NamedTuple):
@@ -53,12 +54,13 @@ ASSIGN_TOKENS = Op(
     "assign_tokens",
     {
         **dict.fromkeys(("visual", "attention", "ranks"), "Tensor"),
-        **dict.fromkeys(("prune_fraction", "recycle_fraction", "center_fraction"), "float"),
-        "neighbors": "int",
+        **dict.fromkeys(("prune_fraction", "recycle_fraction", "center_fraction"), "SymFloat"),
+        "neighbors": "SymInt",
     },
     checks.assign_tokens,
     reference.assign_tokens,
     planning.assign_tokens,
+    batch=Batch(("visual", "attention", "ranks"), core_ndim=2),
 )
 MERGE_TOKENS = Op(
     "merge_tokens",
@@ -66,9 +68,15 @@ MERGE_TOKENS = Op(
     checks.merge_tokens,
     reference.merge_tokens,
     planning.merge_tokens,
+    batch=Batch(("visual", "targets"), core_ndim=2),
 )
 
 
+@register(
+    samples.prune_visual_tokens,
+    reference.prune_visual_tokens,
+    max_sizes={"batch": 2, "tokens": 60, "texts": 20, "width": 50},
+)
 def prune_visual_tokens(
     visual: Tensor,
     attention: Tensor,

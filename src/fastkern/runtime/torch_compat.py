@@ -53,11 +53,13 @@ current_device = _private("_C._cuda_getDevice", torch.cuda.current_device)
 current_stream = _private("_C._cuda_getCurrentRawStream", _current_stream)
 empty_on_current_device = _private("_C._dynamo.guards._empty_strided_cuda", _empty_strided)
 
+are_transforms_active = _private("_C._are_functorch_transforms_active", _assume_so)
+
 _OBSERVERS: list[Callable[[], object]] = [
     _private("_C._is_torch_function_mode_enabled", _assume_so),
     _private("_C._len_torch_dispatch_stack", _assume_so),
     _private("_C._get_tracing_state", _assume_so),
-    _private("_C._are_functorch_transforms_active", _assume_so),
+    are_transforms_active,
 ]
 _is_zero_tensor = _private("Tensor._is_zerotensor", _assume_so)
 _is_functional_tensor = _private("_is_functional_tensor", _assume_so)
