@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -146,6 +147,18 @@ def _define_opaque_backward(signature: _Signature) -> gradients.PullBack:
     return pull_back
 
 
+def _opaque_if_symbolic(
+    opaque: gradients.PullBack,
+    op: Contract,
+    outputs: Sequence[Tensor],
+    given: Sequence[Any],
+    wanted: list[int],
+) -> Sequence[Any]:
+    """Tracing the reference would specialise the graph on an integer that changes."""
+    is_symbolic = any(isinstance(value, torch.SymInt) for value in given)
+    return (opaque if is_symbolic else gradients.by_autograd)(op, outputs, given, wanted)
+
+
 def _register_backward(signature: _Signature, overload: Any, pull_back: gradients.PullBack) -> None:
     op = signature.op
 
@@ -173,6 +186,8 @@ def register(op: Contract, dynamic_floats: bool = False) -> Operators:
     if op.backward is not Gradient.NONE:
         if dynamic_floats or op.backward is Gradient.OPAQUE_REFERENCE:
             pull_back = _define_opaque_backward(signature)
+        elif "SymInt" in op.parameters.values():
+            pull_back = partial(_opaque_if_symbolic, _define_opaque_backward(signature))
         _register_backward(signature, functional, pull_back)
     mutating = _define_mutating(signature, functional) if op.takes_out else None
     return Operators(functional, mutating, pull_back)
