@@ -14,6 +14,7 @@ def run(name, *arguments):
     return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
+@pytest.mark.slow
 def test_quantize_llm(tmp_path):
     transformers = pytest.importorskip("transformers")
     try:

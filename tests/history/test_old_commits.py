@@ -20,6 +20,7 @@ print(json.dumps([fastkern.__file__, failures]))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not machine_code.can_compile(), reason="needs Triton and NVRTC")
 @pytest.mark.parametrize(
     ("commit", "families"),
@@ -29,6 +30,7 @@ print(json.dumps([fastkern.__file__, failures]))
         ("90ce2ba", {"codec"}),
         ("418baee", {"pruning"}),
         ("0f4f5f0", {"mamba3"}),
+        ("f5183b0", {"codec", "pruning"}),
     ],
 )
 def test_the_simulators_find_no_fault(commit, families):
