@@ -7,6 +7,15 @@ from fastkern.runtime.op import Op
 
 DEFINITIONS = {op.name: op for op in vars(ops).values() if isinstance(op, Op)}
 every_op = pytest.mark.parametrize("op", DEFINITIONS)
+TWO_TENSORS = [
+    name
+    for name, op in DEFINITIONS.items()
+    if {*op.parameters.values()} == {"Tensor"} and len(op.parameters) == 2
+]
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def arguments(op, size, new):

@@ -5,9 +5,12 @@ import random
 import pytest
 import torch
 
+from benchmarks.cases.layout_peers import EAGER
 from fastkern.runtime import indexing
+from tests.backends import BACKENDS, ops_interpreted
 from tests.layout.support import (
     DEFINITIONS,
+    TWO_TENSORS,
     arguments,
     assert_identical,
     blank_out,
@@ -15,6 +18,7 @@ from tests.layout.support import (
     every_op,
     expected,
     maker,
+    slow,
 )
 
 SIZES = [(1, 1, 1, 1, 1), (2, 3, 1, 5, 7), (1, 12, 3, 2, 53), (2, 80, 2, 4, 16), (1, 4, 2, 16, 40)]
@@ -27,7 +31,9 @@ def check(backend, op, inputs, out=None):
 
 
 @every_op
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [slow(torch.float16), torch.bfloat16, slow(torch.float32)], ids=str
+)
 def test_sizes(backend, op, dtype):
     for size in SIZES:
         check(backend, op, arguments(op, size, maker(backend.device, dtype)))
@@ -68,8 +74,8 @@ def test_common_views(backend, op, kind):
 
 
 @pytest.mark.parametrize("op", ["add_bias_ncdhw", "time_unshuffle2", "update_cache2_ncdhw"])
-@pytest.mark.parametrize("start", [0, 3])
-def test_long_lines_of_odd_length(backend, op, start):
+@pytest.mark.parametrize("start", [slow(0), 3])
+def test_long_rows_of_odd_length(backend, op, start):
     def view(*shape):
         return maker(backend.device)(start + math.prod(shape))[start:].view(shape)
 
@@ -89,7 +95,7 @@ def test_the_tiles_of_large_tensors(op, size):
     assert torch.equal(found.view(torch.uint8), wanted.view(torch.uint8))
 
 
-def test_output_that_floods_l2(backend):
+def test_output_larger_than_l2(backend):
     x = maker(backend.device)(1, 1030 if backend.device == "cuda" else 3, 2, 62, 64)
     check(backend, "channel_to_space3d", (x, x.shape[1], 2, 2, 8, False))
 
@@ -176,6 +182,25 @@ def test_fp8_multiplies_by_the_reciprocal_saturates_and_keeps_nan(backend):
 def test_in_place(backend, op, slot):
     inputs = arguments(op, (2, 80, 2, 4, 16), maker(backend.device))
     check(backend, op, inputs, out=inputs[slot])
+
+
+@pytest.mark.parametrize("op", TWO_TENSORS)
+@pytest.mark.parametrize(
+    "dtypes",
+    [(torch.bfloat16, torch.float32), (torch.float32, torch.bfloat16)],
+    ids=["fp32 second", "fp32 first"],
+)
+@pytest.mark.parametrize("name", BACKENDS)
+def test_mixed_dtypes_under_autocast(name, op, dtypes):
+    device = "cuda" if name == "cuda" else "cpu"
+    # The last size has long, misaligned rows.
+    for size in [(2, 3, 1, 5, 7), (2, 16, 2, 4, 8), (1, 2, 1, 161, 53)]:
+        inputs = arguments(op, size, maker(device, torch.float32))
+        inputs = [tensor.to(dtype) for tensor, dtype in zip(inputs, dtypes, strict=True)]
+        dtype = dtypes[0] if "bias" in op else torch.float32
+        wanted = EAGER[op](*(tensor.to(torch.float32, copy=True) for tensor in inputs)).to(dtype)
+        with torch.autocast(device, torch.bfloat16), ops_interpreted(name == "interpreter"):
+            assert_identical(call(op, *inputs), wanted)
 
 
 @pytest.mark.gpu

@@ -1,4 +1,7 @@
-"""Each layout op's check: it refuses bad input and describes the output."""
+"""Each layout op's check: it refuses bad input and describes the output.
+
+With `mixed`, an op's two tensors may differ in dtype; see `autocast.py`.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ from fastkern.layout.reference import FP8, fp32_reciprocal
 from fastkern.runtime import checks, indexing
 from fastkern.runtime.checks import Output
 
-_LARGEST_GROUP = 8
+MAX_GROUP_SIZE = 8
 
 
 def _sizes(name: str, tensor: torch.Tensor, axes: str) -> tuple[int, ...]:
@@ -24,15 +27,25 @@ def _like(x: torch.Tensor, *shape: int) -> Output:
     return Output(shape, x.dtype, x.device)
 
 
+def _check_other(
+    name: str, other: torch.Tensor, x: torch.Tensor, shape: tuple[int, ...], mixed: bool
+) -> torch.dtype:
+    """Checks the tensor that goes with `x`, and returns the dtype that holds both."""
+    checks.check_dtype(name, other, checks.FLOATS if mixed else [x.dtype])
+    checks.check_device(name, other, x.device)
+    checks.check_shape(name, other, shape)
+    return torch.promote_types(x.dtype, other.dtype) if mixed else x.dtype
+
+
 def _check_counts(**counts: int) -> None:
     for name, count in counts.items():
         if not 1 <= count <= indexing.INDEX_LIMIT:
             raise ValueError(f"{name} must be from 1 to {indexing.INDEX_LIMIT}, got {count}")
 
 
-def _quantized(x: torch.Tensor, scale: float, *shape: int) -> Output:
+def _quantized(x: torch.Tensor, scale: float | None, *shape: int) -> Output:
     # A scale that is zero, infinite or NaN in fp32 has no such reciprocal either.
-    if not 0 < fp32_reciprocal(scale) < math.inf:
+    if scale is not None and not 0 < fp32_reciprocal(scale) < math.inf:
         raise ValueError(f"scale and 1 / scale must be positive and finite in fp32, got {scale}")
     return Output(shape, FP8, x.device)
 
@@ -42,21 +55,20 @@ def ndhwc_to_ncdhw(x: torch.Tensor) -> Output:
     return _like(x, b, c, t, h, w)
 
 
-def ndhwc_to_ncdhw_bias(x: torch.Tensor, bias: torch.Tensor) -> Output:
+def ndhwc_to_ncdhw_bias(x: torch.Tensor, bias: torch.Tensor, mixed: bool = False) -> Output:
     output = ndhwc_to_ncdhw(x)
-    checks.check_matches("bias", bias, _like(x, x.shape[4]))
+    _check_other("bias", bias, x, (x.shape[4],), mixed)
     return output
 
 
-def ndhwc_to_ncdhw_add(x: torch.Tensor, residual: torch.Tensor) -> Output:
+def ndhwc_to_ncdhw_add(x: torch.Tensor, residual: torch.Tensor, mixed: bool = False) -> Output:
     output = ndhwc_to_ncdhw(x)
-    checks.check_matches("residual", residual, output)
-    return output
+    return output._replace(dtype=_check_other("residual", residual, x, output.shape, mixed))
 
 
-def add_bias_ncdhw(x: torch.Tensor, bias: torch.Tensor) -> Output:
+def add_bias_ncdhw(x: torch.Tensor, bias: torch.Tensor, mixed: bool = False) -> Output:
     output = _like(x, *_sizes("x", x, "BCTHW"))
-    checks.check_matches("bias", bias, _like(x, x.shape[1]))
+    _check_other("bias", bias, x, (x.shape[1],), mixed)
     return output
 
 
@@ -65,28 +77,29 @@ def ncdhw_to_blc(x: torch.Tensor) -> Output:
     return _like(x, b, t * h * w, c)
 
 
-def ncdhw_quantize_fp8_static_ndhwc(x: torch.Tensor, scale: float) -> Output:
+def ncdhw_quantize_fp8_static_ndhwc(x: torch.Tensor, scale: float | None) -> Output:
     b, c, t, h, w = _sizes("x", x, "BCTHW")
     return _quantized(x, scale, b, t, h, w, c)
 
 
-def upsample2x_quantize_fp8_static_nhwc(x: torch.Tensor, scale: float) -> Output:
+def upsample2x_quantize_fp8_static_nhwc(x: torch.Tensor, scale: float | None) -> Output:
     n, c, h, w = _sizes("x", x, "NCHW")
     return _quantized(x, scale, n, 2 * h, 2 * w, c)
 
 
-def pack_causal_cache3_nhwc(previous: torch.Tensor, current: torch.Tensor) -> Output:
+def pack_causal_cache3_nhwc(
+    previous: torch.Tensor, current: torch.Tensor, mixed: bool = False
+) -> Output:
     b, c, _, h, w = _sizes("current", current, "BC1HW")
     checks.check_shape("current", current, (b, c, 1, h, w))
-    checks.check_matches("previous", previous, _like(current, b, c, 2, h, w))
-    return _like(current, b, h, w, 3 * c)
+    dtype = _check_other("previous", previous, current, (b, c, 2, h, w), mixed)
+    return Output((b, h, w, 3 * c), dtype, current.device)
 
 
-def update_cache2_ncdhw(cur: torch.Tensor, prev: torch.Tensor) -> Output:
+def update_cache2_ncdhw(cur: torch.Tensor, prev: torch.Tensor, mixed: bool = False) -> Output:
     b, c, _, h, w = _sizes("cur", cur, "BCTHW")
-    output = _like(cur, b, c, 2, h, w)
-    checks.check_matches("prev", prev, output)
-    return output
+    shape = b, c, 2, h, w
+    return Output(shape, _check_other("prev", prev, cur, shape, mixed), cur.device)
 
 
 def time_unshuffle2(x: torch.Tensor) -> Output:
@@ -104,7 +117,7 @@ def channel_to_space3d(
     folded = out_channels * ft * fs * fs
     _check_counts(**{"out_channels * temporal_factor * spatial_factor**2": folded})
     if c * repeats < folded:
-        needed = -(-folded // repeats)
+        needed = indexing.cdiv(folded, repeats)
         raise ValueError(f"x must have at least {needed} channels for these factors, got {c}")
     frames = t * ft - (ft - 1) if first_chunk and t > 0 else t * ft
     return _like(x, b, out_channels, frames, h * fs, w * fs)
@@ -115,8 +128,8 @@ def avg_pool3d_channels(
 ) -> Output:
     b, c, t, h, w = _sizes("x", x, "BCTHW")
     _check_counts(out_channels=out_channels, factor_t=ft, factor_s=fs)
-    if not 1 <= group_size <= _LARGEST_GROUP:
-        raise ValueError(f"group_size must be from 1 to {_LARGEST_GROUP}, got {group_size}")
+    if not 1 <= group_size <= MAX_GROUP_SIZE:
+        raise ValueError(f"group_size must be from 1 to {MAX_GROUP_SIZE}, got {group_size}")
     _check_counts(**{"out_channels * group_size": out_channels * group_size})
     if c * ft * fs * fs != out_channels * group_size:
         raise ValueError(

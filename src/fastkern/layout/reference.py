@@ -18,8 +18,8 @@ def _copy(x: torch.Tensor) -> torch.Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
 
-def _add(x: torch.Tensor, addend: torch.Tensor) -> torch.Tensor:
-    return (upcast(x) + upcast(addend)).to(x.dtype)
+def _add(x: torch.Tensor, addend: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return (upcast(x) + upcast(addend)).to(dtype)
 
 
 def _quantize(x: torch.Tensor, scale: float) -> torch.Tensor:
@@ -38,11 +38,11 @@ def ndhwc_to_ncdhw_bias(x: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
 
 
 def ndhwc_to_ncdhw_add(x: torch.Tensor, residual: torch.Tensor) -> torch.Tensor:
-    return _add(x.permute(0, 4, 1, 2, 3), residual)
+    return _add(x.permute(0, 4, 1, 2, 3), residual, torch.promote_types(x.dtype, residual.dtype))
 
 
 def add_bias_ncdhw(x: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
-    return _add(x, bias[:, None, None, None])
+    return _add(x, bias[:, None, None, None], x.dtype)
 
 
 def ncdhw_to_blc(x: torch.Tensor) -> torch.Tensor:
