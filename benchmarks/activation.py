@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from benchmarks.cases.activation import OPS, Activation
+from benchmarks.cases.activation import CORE_OPS, FORWARD_OPS, VLLM_OPS, Activation, Training
 from benchmarks.harness import measuring, suite, tracks
 from benchmarks.harness.case import DTYPES
 
@@ -13,7 +13,7 @@ class Gpu(suite.Recorded):
     """The kernels on a GPU."""
 
     # One shape for each bound: latency, the rate of blocks (at an awkward width), L2 and DRAM.
-    params = (OPS, tuple(DTYPES), ("1x4096", "256x3420", "256x8192", "1024x16384"))
+    params = (CORE_OPS, tuple(DTYPES), ("1x4096", "256x3420", "256x8192", "1024x16384"))
     param_names = ("op", "dtype", "shape")
     case, venue = Activation, measuring.GPU
 
@@ -27,6 +27,34 @@ class Gpu(suite.Recorded):
     track_gpu_time = tracks.gpu_time
     track_wall_ratio = tracks.wall_ratio
     track_wall_ratio_with_out = tracks.wall_ratio_with_out
+
+
+class GpuVllmOps(Gpu):
+    """The ops that only vLLM has. They share the others' kernel, so fewer cases suffice."""
+
+    params = (VLLM_OPS, ("bf16",), ("1x4096", "256x8192", "1024x16384"))
+
+
+class GpuTraining(suite.Recorded):
+    """A forward and a backward pass through autograd, on a GPU."""
+
+    params = (
+        ("silu_and_mul_fwd_bwd", "gelu_and_mul_fwd_bwd"),
+        ("bf16",),
+        ("1x4096", "256x8192", "1024x16384"),
+    )
+    param_names = ("op", "dtype", "shape")
+    case, venue = Training, measuring.GPU
+
+    def setup(self, cache: suite.Cache, *key: str) -> None:
+        self.record = self.look_up(cache, key)
+
+    track_within_tolerance = tracks.within_tolerance
+    track_tolerance_used = tracks.tolerance_used
+    track_error = tracks.error
+    track_peak_memory = tracks.peak_memory
+    track_gpu_time = tracks.gpu_time
+    track_wall_ratio = tracks.wall_ratio
 
 
 class GpuLoop(suite.GpuTimed):
@@ -47,7 +75,7 @@ class GpuLoop(suite.GpuTimed):
 class PortableCpu(suite.Recorded):
     """The portable path, on a machine without a GPU."""
 
-    params = (OPS, tuple(DTYPES), ("1x4096", "4x1026"))
+    params = (CORE_OPS, tuple(DTYPES), ("1x4096", "4x1026"))
     param_names = ("op", "dtype", "shape")
     case, venue = Activation, measuring.PORTABLE
 
@@ -63,7 +91,7 @@ class PortableCpu(suite.Recorded):
 class Simulated(suite.Recorded):
     """The kernels themselves, in Triton's interpreter or the CUDA emulator."""
 
-    params = (OPS, tuple(DTYPES), ("4x1026",))
+    params = (FORWARD_OPS, tuple(DTYPES), ("4x1026",))
     param_names = ("op", "dtype", "shape")
     case, venue = Activation, measuring.SIMULATORS
 
@@ -78,7 +106,7 @@ class Simulated(suite.Recorded):
 class Sm90(suite.Recorded):
     """The kernels as compiled for an H100, which needs no GPU."""
 
-    params = (OPS, tuple(DTYPES), ("1x4096", "1x3420"))
+    params = (CORE_OPS, tuple(DTYPES), ("1x4096", "1x3420"))
     param_names = ("op", "dtype", "shape")
     case, venue = Activation, measuring.SM_90
 

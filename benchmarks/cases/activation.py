@@ -6,19 +6,36 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from benchmarks.cases import activation_peers
 from benchmarks.harness import errors
 from benchmarks.harness.case import FLOOR, Binder, Calls, Case, Inputs, find_op
 from benchmarks.harness.errors import Errors, Truth
+from benchmarks.harness.timers import Call
 
 PLAIN_OPS = ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul", "gelu_quick")
 QUANT = "silu_and_mul_quant"
-OPS = (*PLAIN_OPS, QUANT)
+CORE_OPS = (*PLAIN_OPS, QUANT)
+VLLM_OPS = ("mul_and_silu", "fatrelu_and_mul")
+FORWARD_OPS = (*CORE_OPS, *VLLM_OPS)
+BOTH_PASSES = "_fwd_bwd"
+"""After an op's name: its forward pass and then its backward pass."""
+OPS = (*FORWARD_OPS, *(op + BOTH_PASSES for op in FORWARD_OPS if op != QUANT))
+SCALARS = {"fatrelu_and_mul": (0.25,)}
 
-# 1 + erf and 1 + tanh cancel for negative g even in float64, so these forms avoid them.
+_NEGLIGIBLE_ACTIVATION = 1e-30
+_FAST_MATH_ERROR = 4e-6
+
+
+def _in_fp32(scalar: float) -> float:
+    return torch.tensor(scalar, dtype=torch.float32).item()
+
+
+# 1 + erf and 1 + tanh cancel for negative g even in float64, so these formulas avoid them.
 _EXACT = {
     "silu_and_mul": lambda g: g * torch.sigmoid(g),
     "gelu_and_mul": lambda g: g / 2 * torch.erfc(-g / math.sqrt(2)),
@@ -26,32 +43,69 @@ _EXACT = {
         g * torch.sigmoid(2 * math.sqrt(2 / math.pi) * (g + 0.044715 * g**3))
     ),
     "gelu_quick": lambda g: g * torch.sigmoid(1.702 * g),
-    QUANT: lambda g: g * torch.sigmoid(g),
+    QUANT: lambda g, scale: g * torch.sigmoid(g),
+    "mul_and_silu": lambda g: g * torch.sigmoid(g),
+    "fatrelu_and_mul": lambda g, threshold: g.masked_fill(g <= _in_fp32(threshold), 0),
 }
-_NEGLIGIBLE_ACTIVATION = 1e-30
 
 
-def truth(op: str, x: torch.Tensor, scale: torch.Tensor | None = None) -> Truth:
-    gate, factor = (x.double(), 1.0) if op == "gelu_quick" else x.double().chunk(2, dim=-1)
-    if scale is not None:
-        factor = factor / scale.double().reshape(())
-    activation = _EXACT[op](gate)
-    in_far_tail = (activation.abs() < _NEGLIGIBLE_ACTIVATION).double()
-    least_unit = in_far_tail * _NEGLIGIBLE_ACTIVATION * abs(factor)
-    if scale is None:
-        return Truth(activation * factor, x.dtype, least_unit)
-    return Truth((activation * factor).clamp(-448, 448), torch.float8_e4m3fn, least_unit)
+def gate_and_up(op: str, x: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Views of `x`."""
+    if op == "gelu_quick":
+        return x, None
+    first, second = x.chunk(2, dim=-1)
+    return (second, first) if op == "mul_and_silu" else (first, second)
 
 
-def tolerance_used(op: str, found: Errors, inputs: Inputs, exact: Truth) -> float:
+def _factors(op: str, x: Tensor, *others: Any) -> tuple[Tensor, Tensor | float]:
+    """The activation, and what multiplies it."""
+    gate, up = gate_and_up(op, x)
+    if op == QUANT:
+        up = up / others[0].double().reshape(())
+    return _EXACT[op](gate, *others), 1.0 if up is None else up
+
+
+def _far_tail_unit(activation: Tensor) -> Tensor:
+    return (activation.abs() < _NEGLIGIBLE_ACTIVATION).double() * _NEGLIGIBLE_ACTIVATION
+
+
+def truth(op: str, x: Tensor, *others: Any) -> Truth:
+    activation, factor = _factors(op, x.double(), *others)
+    min_unit = _far_tail_unit(activation) * abs(factor)
+    if op != QUANT:
+        return Truth(activation * factor, x.dtype, min_unit)
+    return Truth((activation * factor).clamp(-448, 448), torch.float8_e4m3fn, min_unit)
+
+
+def gradient_truth(op: str, grad: Tensor, x: Tensor, *scalars: float) -> Truth:
+    """The gradient of `x`, given the output's."""
+    wide, grad = x.detach().double().requires_grad_(), grad.double()
+    with torch.enable_grad():
+        activation, factor = _factors(op, wide, *scalars)
+        (values,) = torch.autograd.grad(activation * factor, wide, grad)
+    with torch.no_grad():
+        min_unit, far_tail = torch.zeros_like(values), _far_tail_unit(activation)
+        gate_unit, up_unit = gate_and_up(op, min_unit)
+        # The derivative of g * s(g) is s + g * s'. Where it crosses zero the two terms cancel,
+        # so its error is judged against s.
+        term = (activation / gate_and_up(op, wide)[0]).nan_to_num(0)
+        term *= 2.0**-24 if x.dtype == torch.float32 else _FAST_MATH_ERROR
+        gate_unit.copy_((grad * factor).abs() * torch.maximum(term, far_tail))
+        if up_unit is not None:
+            up_unit.copy_(grad.abs() * far_tail)
+    return Truth(values, x.dtype, min_unit)
+
+
+def tolerance_used(found: Errors, exact: Truth, eager: Call) -> float:
+    """`eager` computes the same in eager PyTorch, whose error sets the tolerance in fp32."""
     if exact.dtype == torch.float8_e4m3fn:
         # One rounding, with room for fp32 arithmetic to fall on the other side of a tie.
         return found.max_ulp / 0.501
     if exact.dtype != torch.float32:
         return found.max_ulp
-    eager = errors.measure(activation_peers.EAGER[op](*inputs), exact)
-    worst = errors.share(found.max_ulp, 2 * eager.max_ulp)
-    return max(worst, errors.share(found.relative_l2, 2 * eager.relative_l2))
+    allowed = errors.measure(eager(), exact)
+    worst = errors.share(found.max_ulp, 2 * allowed.max_ulp)
+    return max(worst, errors.share(found.relative_l2, 2 * allowed.relative_l2))
 
 
 class Activation(Case):
@@ -61,7 +115,7 @@ class Activation(Case):
 
     @property
     def _halves(self) -> int:
-        return 1 if self.op == "gelu_quick" else 2
+        return 1 if self.op.startswith("gelu_quick") else 2
 
     @property
     def bytes_moved(self) -> int:
@@ -75,13 +129,19 @@ class Activation(Case):
         # Outliers reach the negative tail, where approximations lose their accuracy.
         x[..., ::16] *= 8
         scale = [torch.tensor([0.03], device=device)] if self.op == QUANT else []
-        return x.to(self.dtype), *scale
+        return x.to(self.dtype), *scale, *SCALARS.get(self.op.removesuffix(BOTH_PASSES), ())
 
     def truth(self, inputs: Inputs) -> Truth:
         return truth(self.op, *inputs)
 
+    @property
+    def tolerance(self) -> str:
+        if self.op == QUANT:
+            return "0.501 ULP"
+        return "twice eager PyTorch's error" if self.dtype == torch.float32 else "1 ULP"
+
     def tolerance_used(self, errors: Errors, inputs: Inputs, truth: Truth) -> float:
-        return tolerance_used(self.op, errors, inputs, truth)
+        return tolerance_used(errors, truth, self.eager(inputs).allocating)
 
     def ours(self, inputs: Inputs) -> Calls:
         return activation_peers.bind_out_last(find_op(self.family, self.op), self.op, inputs)
@@ -112,6 +172,44 @@ class Activation(Case):
         return Calls(lambda: neg(first), lambda: neg(first, out=out))
 
 
+class Training(Activation):
+    """A forward and a backward pass through autograd. The result is the gradient of `x`."""
+
+    @property
+    def _forward_op(self) -> str:
+        return self.op.removesuffix(BOTH_PASSES)
+
+    @property
+    def bytes_moved(self) -> int:
+        return math.prod(self.size) * (3 * self._halves + 2) * self.dtype.itemsize
+
+    def inputs(self, device: torch.device) -> Inputs:
+        """The output's gradient, then the op's inputs."""
+        return self.normal(device, *self.size), *super().inputs(device)
+
+    def truth(self, inputs: Inputs) -> Truth:
+        return gradient_truth(self._forward_op, *inputs)
+
+    def ours(self, inputs: Inputs) -> Calls:
+        return activation_peers.bind_both_passes(find_op(self.family, self._forward_op), inputs)
+
+    def eager(self, inputs: Inputs) -> Calls:
+        return activation_peers.bind_both_passes(activation_peers.EAGER[self._forward_op], inputs)
+
+    def peers(self) -> dict[str, Binder]:
+        binders = activation_peers.TRAINING_PEERS.items()
+        return {name: functools.partial(bind, self._forward_op) for name, bind in binders}
+
+    def _floor(self, inputs: Inputs) -> Calls:
+        """Both passes of a negation that moves as many bytes, at autograd's lowest cost."""
+        count = self.bytes_moved // (4 * self.dtype.itemsize)
+        grad, x = (inputs[0].new_empty(count).normal_() for _ in range(2))
+        return activation_peers.bind_both_passes(torch.neg, (grad, x))
+
+    def yardsticks(self) -> dict[str, Binder]:
+        return {FLOOR: self._floor}
+
+
 def compare_cases(
     full: bool,
     on_gpu: bool,
@@ -131,10 +229,10 @@ def compare_cases(
             [128 << n for n in range(8)],
         )
     else:
-        defaults = OPS, ("bf16",), (1, 16) if on_gpu else (1,), (1, 64), (4096,)
+        defaults = FORWARD_OPS, ("bf16",), (1, 16) if on_gpu else (1,), (1, 64), (4096,)
     given = ops, dtypes, batch_sizes, seq_lens, dims
     axes = [chosen or default for chosen, default in zip(given, defaults, strict=True)]
     return [
-        Activation(op, dtype, "x".join(map(str, size)))
+        (Training if op.endswith(BOTH_PASSES) else Activation)(op, dtype, "x".join(map(str, size)))
         for op, dtype, *size in itertools.product(*axes)
     ]

@@ -1,9 +1,10 @@
 import pytest
 import torch
 
-from tests.activation.support import QUANT, blank_out, call, every_op, same_bits, with_scale
+from benchmarks.cases.activation import FORWARD_OPS
+from tests.activation.support import QUANT, blank_out, call, every_op, inputs_of, same_bits
 
-GATED = ["silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul", QUANT]
+GATED = [op for op in FORWARD_OPS if op != "gelu_quick"]
 
 
 def mutate(op, *inputs, out):
@@ -12,20 +13,21 @@ def mutate(op, *inputs, out):
 
 def assert_refused(op, inputs, out, error, message):
     """By the function and by `torch.ops`, again and again, and after a good call of that shape."""
-    good = with_scale(op, torch.randn(4, 16, device=inputs[0].device))
-    before = [tensor.clone() for tensor in (*inputs, out)]
+    good = inputs_of(op, torch.randn(4, 16, device=inputs[0].device))
+    tensors = [value for value in (*inputs, out) if torch.is_tensor(value)]
+    before = [tensor.clone() for tensor in tensors]
     for _ in range(3):
         for route in (call, mutate):
             with pytest.raises(error, match=message):
                 route(op, *inputs, out=out)
         call(op, *good, out=blank_out(op, good[0]))
-    assert all(map(same_bits, (*inputs, out), before))
+    assert all(map(same_bits, tensors, before))
 
 
 @pytest.mark.parametrize("op", GATED)
 @pytest.mark.parametrize("shape", [(4, 17), ()])
 def test_odd_width(device, op, shape):
-    inputs = with_scale(op, torch.randn(shape, device=device))
+    inputs = inputs_of(op, torch.randn(shape, device=device))
     out = blank_out(op, torch.empty(4, 16, device=device))
     assert_refused(op, inputs, out, ValueError, r"x must have an even last dimension, got shape \(")
 
@@ -33,14 +35,14 @@ def test_odd_width(device, op, shape):
 @every_op
 @pytest.mark.parametrize("dtype", [torch.int32, torch.float64, torch.bool, torch.complex64])
 def test_unsupported_dtype(device, op, dtype):
-    inputs = with_scale(op, torch.ones(4, 16, dtype=dtype, device=device))
+    inputs = inputs_of(op, torch.ones(4, 16, dtype=dtype, device=device))
     out = blank_out(op, torch.empty(4, 16, device=device))
     assert_refused(op, inputs, out, TypeError, f"x must have dtype torch.float16 .* got {dtype}")
 
 
 @every_op
 def test_bad_out(device, op):
-    inputs = with_scale(op, torch.randn(4, 16, device=device))
+    inputs = inputs_of(op, torch.randn(4, 16, device=device))
     out = blank_out(op, inputs[0])
     for bad, error, message in [
         (out[:3], ValueError, r"out must have shape \(4, \d+\), got \(3, \d+\)"),
@@ -54,7 +56,7 @@ def test_bad_out(device, op):
 
 @every_op
 def test_out_on_another_device(device, op):
-    inputs = with_scale(op, torch.randn(4, 16, device=device))
+    inputs = inputs_of(op, torch.randn(4, 16, device=device))
     for other in {"cpu", "meta"} - {device}:
         with pytest.raises(ValueError, match=f"out must be on device {device}.*, got {other}"):
             call(op, *inputs, out=blank_out(op, inputs[0]).to(other))
@@ -64,7 +66,7 @@ def test_out_on_another_device(device, op):
 @pytest.mark.parametrize("start", [63, 64, 100, 127])
 def test_out_overlapping_x(device, op, start):
     buffer = torch.randn(256, device=device)
-    inputs = with_scale(op, buffer[64:128].view(4, 16))
+    inputs = inputs_of(op, buffer[64:128].view(4, 16))
     like = blank_out(op, inputs[0])
     out = buffer[start:].view(like.dtype)[: like.numel()].view(like.shape)
     assert_refused(op, inputs, out, ValueError, "out must not overlap x")
@@ -92,6 +94,24 @@ def test_bad_scale(device):
         call(QUANT, x, 0.5)
     with pytest.raises(ValueError, match="scale must be on device"):
         call(QUANT, x, torch.ones(1, device="cpu" if device == "cuda" else "meta"))
+
+
+@pytest.mark.parametrize(
+    ("op", "scalars", "message"),
+    [
+        ("fatrelu_and_mul", (torch.nan,), "threshold must be a number .* got nan"),
+        (
+            "fatrelu_and_mul",
+            (1e39,),
+            r"threshold must be a number in the range of fp32, got 1e\+39",
+        ),
+    ],
+)
+def test_bad_scalars(device, op, scalars, message):
+    x = torch.randn(4, 16, device=device)
+    assert_refused(op, (x, *scalars), blank_out(op, x), ValueError, message)
+    with pytest.raises(TypeError, match=r"must be of type .*loat, got Tensor"):
+        call(op, x, blank_out(op, x))
 
 
 @pytest.mark.filterwarnings("ignore:.*nested tensors")

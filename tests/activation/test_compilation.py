@@ -6,50 +6,84 @@ import re
 import pytest
 import torch
 
-from fastkern.activation import planning
+from benchmarks.cases import activation as cases
+from fastkern.activation.planning import tiles
 from fastkern.runtime import compiler
-from fastkern.runtime.plan import Operand
-from tests.activation.support import DEFINITIONS, FP8, QUANT, every_dtype, every_op
+from fastkern.runtime.plan import Operand, as_operands
+from tests.activation.support import DEFINITIONS, every_dtype, inputs_of
 from tests.machine_code import H100, checked_ptx, every_gpu
 
 pytest.importorskip("triton")
 
 
-def variants(op, dtype, rows, width, gpu=H100):
-    x_shape = (rows, width if op == "gelu_quick" else 2 * width)
-    x = Operand.fresh_output(x_shape, dtype)._replace(slot=1)
-    out = Operand.fresh_output((rows, width), FP8 if op == QUANT else dtype)
-    scale = [Operand(2, (1,), (1,), torch.float32)] if op == QUANT else []
-    plan = DEFINITIONS[op].plan(gpu, out, x, *scale)
+def variants(name, dtype, rows, width, gpu=H100, expanded=False):
+    """The chosen one comes first."""
+    op = name.removesuffix("_backward")
+    x = torch.empty(rows, width if op == "gelu_quick" else 2 * width, dtype=dtype, device="meta")
+    grad = x.new_empty(()).expand(rows, width) if expanded else x.new_empty(rows, width)
+    inputs = inputs_of(op, x) if op == name else (grad, *inputs_of(op, x))
+    out = Operand.fresh_output(*DEFINITIONS[name].check(*inputs)[:2])
+    plan = DEFINITIONS[name].plan(gpu, out, *as_operands(inputs))
     return {compiler.Variant.of(launch): launch for launch in plan.launches + plan.alternatives}
 
 
-@every_op
+def accesses(*arguments, **keywords):
+    """The size in bits of each global load and store of the chosen kernel."""
+    ptx = checked_ptx(next(iter(variants(*arguments, **keywords).values())), H100)
+    assert not re.search(r"\.shared|shfl", ptx), "threads exchange values"
+    found = re.findall(r"(ld|st)\.global\S*?(?:\.v(\d))?\.b(\d+) ", ptx)
+    return {(kind, int(count or 1) * int(bits)) for kind, count, bits in found}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("op", cases.CORE_OPS)
 @every_dtype
 @every_gpu
 def test_every_tile_compiles(op, dtype, gpu):
     found = variants(op, dtype, 4, 4096, gpu)
-    assert len(found) == len(planning.TILES)
+    assert len(found) == (6 if op == "gelu_quick" else 7)
     for launch in found.values():
         checked_ptx(launch, gpu)
 
 
-@pytest.mark.parametrize(("width", "load"), [(4096, ".v4.b32"), (3420, ".v2.b32"), (3421, ".b16")])
-def test_loads_are_as_wide_as_the_width_allows(width, load):
-    streaming = next(iter(variants("silu_and_mul", torch.bfloat16, 10**4, width)))
-    ptx = compiler.compile_variant(streaming, 90).ptx
-    loads = re.findall(r"ld\.global\S*", ptx)
-    assert loads
-    assert all(each.endswith(load) for each in loads)
+@pytest.mark.slow
+@pytest.mark.parametrize("op", [name for name in DEFINITIONS if name not in cases.CORE_OPS])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bf16", "fp32"])
+def test_every_tile_of_the_other_formulas_compiles(op, dtype):
+    for launch in variants(op, dtype, 4, 4096).values():
+        checked_ptx(launch, H100)
 
 
-def test_tiles_follow_one_another_as_the_work_grows():
-    sizes = [int(1.1**step) for step in range(250)]
-    chosen = [planning.choose_tile(H100, elements, 6 * elements) for elements in sizes]
-    assert tuple(tile for tile, _ in itertools.groupby(chosen)) == planning.TILES
+@pytest.mark.parametrize("op", ["silu_and_mul", "silu_and_mul_backward"])
+@pytest.mark.parametrize(("width", "bits"), [(4096, 128), (3420, 64), (3421, 16)])
+def test_accesses_are_as_wide_as_the_width_allows(op, width, bits):
+    assert accesses(op, torch.bfloat16, 10**4, width) == {("ld", bits), ("st", bits)}
 
 
-@every_op
+def test_an_expanded_gradient_leaves_the_other_accesses_wide():
+    found = accesses("silu_and_mul_backward", torch.bfloat16, 10**4, 4096, expanded=True)
+    assert found == {("ld", 16), ("ld", 128), ("st", 128)}
+
+
+@pytest.mark.parametrize(
+    ("moved", "written", "last"),
+    [
+        (6, 2, (tiles.OUTPUT_CACHED, tiles.STREAMING)),
+        (5, 1, (tiles.OUTPUT_CACHED, tiles.STREAMING)),
+        (12, 4, (tiles.OUTPUT_CACHED, tiles.STREAMING_FP32)),
+        (4, 2, (tiles.STREAMING,)),
+    ],
+    ids=["gated", "fp8", "fp32", "ungated"],
+)
+def test_tiles_follow_one_another_as_the_work_grows(moved, written, last):
+    sizes = [int(1.05**step) for step in range(500)]
+    works = [tiles.Work(n, moved * n, written * n, written) for n in sizes]
+    chosen = [tiles.choose_tile(H100, work) for work in works]
+    assert tuple(tile for tile, _ in itertools.groupby(chosen)) == (*tiles.TILES[:5], *last)
+    assert set(chosen) == set(tiles.reachable_tiles(works[0]))
+
+
+@pytest.mark.parametrize("op", DEFINITIONS)
 @pytest.mark.parametrize("width", [1, 128, 3420, 3421, 14336])
 def test_all_token_counts_share_their_kernels(op, width):
     first = variants(op, torch.float16, 1, width).keys()

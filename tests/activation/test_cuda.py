@@ -16,8 +16,8 @@ from tests.activation.support import (
     blank_out,
     call,
     every_op,
+    inputs_of,
     same_bits,
-    with_scale,
 )
 
 pytestmark = pytest.mark.gpu
@@ -38,7 +38,7 @@ def test_known_calls_stay_out_of_python(monkeypatch):
 
 @every_op
 def test_the_python_launcher_gives_the_same_bits(monkeypatch, op):
-    inputs = with_scale(op, randn(5, 200))
+    inputs = inputs_of(op, randn(5, 200))
     expected, definition = call(op, *inputs), DEFINITIONS[op]
     launcher = PythonLauncher(Routes(definition._route, definition), 8)
     monkeypatch.setattr(definition, "launcher", launcher)
@@ -51,10 +51,10 @@ def test_the_python_launcher_gives_the_same_bits(monkeypatch, op):
 
 @every_op
 def test_a_new_token_count_never_compiles(op):
-    call(op, *with_scale(op, randn(1, 2 * 1032)))
+    call(op, *inputs_of(op, randn(1, 2 * 1032)))
     compiled = compiler.compile_variant.cache_info().misses
     for rows in (2, 3, 16, 255, 1000, 3001, 20000):
-        call(op, *with_scale(op, randn(rows, 2 * 1032)))
+        call(op, *inputs_of(op, randn(rows, 2 * 1032)))
     assert compiler.compile_variant.cache_info().misses == compiled
 
 
@@ -73,7 +73,7 @@ def test_the_current_stream_is_read_on_every_call():
 
 @pytest.mark.unsanitized
 def test_graph_replay_reads_new_values_even_if_captured_at_first_sight():
-    x, scale = with_scale(QUANT, randn(3, 7, 2 * 333)[:, ::2])
+    x, scale = inputs_of(QUANT, randn(3, 7, 2 * 333)[:, ::2])
     out, graph = blank_out("silu_and_mul", x), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         silu_and_mul(x, out=out)
@@ -149,6 +149,6 @@ def test_a_gpu_that_is_not_the_current_one():
 @pytest.mark.unsanitized
 def test_memory_is_the_output_and_nothing_else(op):
     for x in (randn(64, 512), randn(512, 6, 9).permute(2, 1, 0)):
-        inputs, out = with_scale(op, x), blank_out(op, x)
+        inputs, out = inputs_of(op, x), blank_out(op, x)
         assert memory.peak_bytes(lambda inputs=inputs: call(op, *inputs)) == out.nbytes
         assert memory.peak_bytes(lambda inputs=inputs, out=out: call(op, *inputs, out=out)) == 0

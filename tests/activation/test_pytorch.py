@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import forward_ad
+from torch.distributed.tensor import DTensor, Shard
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -17,10 +18,16 @@ from tests.activation.support import (
     assert_right,
     blank_out,
     call,
+    every_float_op,
     every_op,
+    inputs_of,
     same_bits,
-    with_scale,
 )
+from tests.distributed import fake_mesh
+
+
+def others_of(op, scale):
+    return (scale,) if op == QUANT else cases.SCALARS.get(op, ())
 
 
 @pytest.fixture
@@ -31,17 +38,11 @@ def x(device):
     return x
 
 
-@every_op
-def test_vllm_order(x, op):
-    inputs, out = with_scale(op, x), blank_out(op, x)
-    assert getattr(torch.ops.fastkern, op)(out, *inputs) is None
-    assert_right(op, out, inputs)
-
-
+@pytest.mark.slow
 @every_op
 @pytest.mark.unsanitized
 def test_opcheck(x, op, monkeypatch):
-    inputs = with_scale(op, x)
+    inputs = inputs_of(op, x)
     if op == QUANT:
         # opcheck looks for mutation with allclose, which PyTorch lacks for fp8.
         allclose = torch.allclose
@@ -49,34 +50,35 @@ def test_opcheck(x, op, monkeypatch):
             torch, "allclose", lambda a, b, **kw: allclose(a.float(), b.float(), **kw)
         )
     out = torch.zeros_like(blank_out(op, x))
-    verdicts = torch.library.opcheck(getattr(torch.ops.fastkern, op), (out, *inputs))
+    verdicts = torch.library.opcheck(getattr(torch.ops.fastkern, op).default, (out, *inputs))
     assert set(verdicts.values()) == {"SUCCESS"}
     x.requires_grad_(op != QUANT)  # opcheck sums the output, and fp8 has no sum.
     verdicts = torch.library.opcheck(getattr(torch.ops.fastkern, f"{op}_functional"), inputs)
     assert set(verdicts.values()) == {"SUCCESS"}
 
 
+@pytest.mark.slow
 @pytest.mark.unsanitized
 def test_compiles_once_for_all_shapes(device):
     torch.compiler.reset()
 
     def layer(x, scale, outs):
         results = []
-        for op, out in zip(cases.OPS, outs, strict=True):
-            inputs = (x, scale) if op == QUANT else (x,)
+        for op, out in zip(cases.FORWARD_OPS, outs, strict=True):
+            inputs = x, *others_of(op, scale)
             results += [call(op, *inputs), call(op, *inputs, out=out)]
         return results
 
     compiled = torch.compile(layer, fullgraph=True, dynamic=True)
     for shape, stance in [((3, 40), "default"), ((17, 64), "fail_on_recompile")]:
-        x, scale = with_scale(QUANT, torch.randn(shape, device=device).half())
-        outs = [blank_out(op, x) for op in cases.OPS]
+        x, scale = inputs_of(QUANT, torch.randn(shape, device=device).half())
+        outs = [blank_out(op, x) for op in cases.FORWARD_OPS]
         with torch.compiler.set_stance(stance):
             results = compiled(x, scale, outs)
         for op, out, allocated, returned in zip(
-            cases.OPS, outs, results[::2], results[1::2], strict=True
+            cases.FORWARD_OPS, outs, results[::2], results[1::2], strict=True
         ):
-            assert_right(op, allocated, with_scale(op, x))
+            assert_right(op, allocated, inputs_of(op, x))
             assert same_bits(out, allocated)
             assert same_bits(returned, allocated)
 
@@ -149,8 +151,68 @@ def test_a_copy_on_write_out_spares_its_twin(x):
     assert not twin.any()
 
 
-def test_vmap(x):
-    assert_right("silu_and_mul", torch.vmap(activation.silu_and_mul)(x), (x,))
+@every_op
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_vmap(x, op, mode):
+    _, *others = inputs_of(op, x)
+    with mode():
+        for dim, rows in [(0, x), (1, x.T)]:
+            result = torch.vmap(lambda row: call(op, row, *others), in_dims=dim)(rows)
+            assert_right(op, result, (x, *others))
+
+
+def test_a_dtensor_keeps_its_rows_sharded_in_both_passes(x):
+    with fake_mesh(x.device.type) as mesh:
+        for op in ("silu_and_mul",):
+            sharded, *scalars = inputs_of(op, DTensor.from_local(x, mesh, [Shard(0)]))
+            result = call(op, sharded.requires_grad_(), *scalars)
+            (gradient,) = torch.autograd.grad(result, sharded, result.detach())
+            assert result.placements == gradient.placements == (Shard(0),)
+            local = result.detach().to_local()
+            assert_right(op, local, (x, *scalars))
+            assert_right(f"{op}_backward", gradient.to_local(), (local, x, *scalars))
+
+
+@every_op
+def test_under_autocast_behind_fp32_parameters(x, op):
+    linear = torch.nn.Linear(32, 32, device=x.device)
+    with torch.autocast(x.device.type, torch.bfloat16):
+        inputs = inputs_of(op, linear(x))
+        result, wide = call(op, *inputs), call(op, *inputs_of(op, x))
+    assert_right(op, result.detach(), inputs_of(op, inputs[0].detach()))
+    assert_right(op, wide, inputs_of(op, x))
+    result.float().sum().backward()
+    assert linear.weight.grad.isfinite().all()
+    assert linear.weight.grad.any()
+
+
+@pytest.mark.unsanitized
+def test_export_with_a_dynamic_length(x):
+    class Layer(torch.nn.Module):
+        def forward(self, x, scale):
+            return [call(op, x, *others_of(op, scale)) for op in cases.FORWARD_OPS]
+
+    dynamic = {0: torch.export.Dim("length", max=512)}, None
+    exported = torch.export.export(Layer(), inputs_of(QUANT, x), dynamic_shapes=dynamic).module()
+    longer = torch.randn(37, 32, device=x.device)
+    for op, result in zip(cases.FORWARD_OPS, exported(*inputs_of(QUANT, longer)), strict=True):
+        assert_right(op, result, inputs_of(op, longer))
+
+
+@pytest.mark.unsanitized
+@pytest.mark.parametrize("op", cases.SCALARS)
+def test_a_scalars_value_never_recompiles(x, op):
+    torch.compiler.reset()
+    compiled = torch.compile(getattr(activation, op), fullgraph=True, backend="aot_eager")
+    grad, x = blank_out(op, x).normal_(), x.requires_grad_()
+    for step in range(10):
+        scalars = [(step + 1) * 0.11 * value for value in cases.SCALARS[op]]
+        # Dynamo learns from the second value that they change.
+        with torch.compiler.set_stance("default" if step < 2 else "fail_on_recompile"):
+            result = compiled(x, *scalars)
+        assert_right(op, result.detach(), (x.detach(), *scalars))
+        (gradient,) = torch.autograd.grad(result, x, grad)
+        assert_right(f"{op}_backward", gradient, (grad, x, *scalars))
 
 
 def test_inference_mode(x):
@@ -175,20 +237,21 @@ def test_overwriting_a_saved_tensor_is_noticed(x, write):
 
 @every_op
 def test_gradients_match_float64(x, op):
-    inputs = [tensor.requires_grad_() for tensor in with_scale(op, x)]
+    inputs = inputs_of(op, x)
+    leaves = [value.requires_grad_() for value in inputs if torch.is_tensor(value)]
     result = call(op, *inputs)
     with torch.no_grad():
         assert same_bits(result, call(op, *inputs))
     upstream = torch.randn_like(result, dtype=torch.float32).to(result.dtype)
-    found = torch.autograd.grad(result, inputs, upstream)
-    expected = torch.autograd.grad(cases.truth(op, *inputs).values, inputs, upstream.double())
+    found = torch.autograd.grad(result, leaves, upstream)
+    expected = torch.autograd.grad(cases.truth(op, *inputs).values, leaves, upstream.double())
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("op", cases.PLAIN_OPS)
+@every_float_op
 def test_gradients_stay_finite_for_huge_gates(device, op):
     x = torch.tensor([1e30, -1e30, 1.0, 1.0], device=device, requires_grad=True)
-    assert torch.autograd.grad(call(op, x).sum(), x)[0].isfinite().all()
+    assert torch.autograd.grad(call(op, *inputs_of(op, x)).sum(), x)[0].isfinite().all()
 
 
 def test_second_derivative(x):
