@@ -39,7 +39,7 @@ class GpuTraining(suite.Recorded):
     """A forward and a backward pass through autograd, on a GPU."""
 
     params = (
-        ("silu_and_mul_fwd_bwd", "gelu_and_mul_fwd_bwd"),
+        ("silu_and_mul_fwd_bwd", "gelu_and_mul_fwd_bwd", "swigluoai_and_mul_fwd_bwd"),
         ("bf16",),
         ("1x4096", "256x8192", "1024x16384"),
     )

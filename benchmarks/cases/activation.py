@@ -20,12 +20,12 @@ from benchmarks.harness.timers import Call
 PLAIN_OPS = ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul", "gelu_quick")
 QUANT = "silu_and_mul_quant"
 CORE_OPS = (*PLAIN_OPS, QUANT)
-VLLM_OPS = ("mul_and_silu", "fatrelu_and_mul")
+VLLM_OPS = ("mul_and_silu", "fatrelu_and_mul", "swigluoai_and_mul")
 FORWARD_OPS = (*CORE_OPS, *VLLM_OPS)
 BOTH_PASSES = "_fwd_bwd"
 """After an op's name: its forward pass and then its backward pass."""
 OPS = (*FORWARD_OPS, *(op + BOTH_PASSES for op in FORWARD_OPS if op != QUANT))
-SCALARS = {"fatrelu_and_mul": (0.25,)}
+SCALARS = {"fatrelu_and_mul": (0.25,), "swigluoai_and_mul": (1.702, 7.0)}
 
 _NEGLIGIBLE_ACTIVATION = 1e-30
 _FAST_MATH_ERROR = 4e-6
@@ -33,6 +33,11 @@ _FAST_MATH_ERROR = 4e-6
 
 def _in_fp32(scalar: float) -> float:
     return torch.tensor(scalar, dtype=torch.float32).item()
+
+
+def _swigluoai(g: Tensor, alpha: float, limit: float) -> Tensor:
+    g = g.clamp(max=_in_fp32(limit))
+    return g * torch.sigmoid(alpha * g)
 
 
 # 1 + erf and 1 + tanh cancel for negative g even in float64, so these formulas avoid them.
@@ -46,6 +51,7 @@ _EXACT = {
     QUANT: lambda g, scale: g * torch.sigmoid(g),
     "mul_and_silu": lambda g: g * torch.sigmoid(g),
     "fatrelu_and_mul": lambda g, threshold: g.masked_fill(g <= _in_fp32(threshold), 0),
+    "swigluoai_and_mul": _swigluoai,
 }
 
 
@@ -53,6 +59,8 @@ def gate_and_up(op: str, x: Tensor) -> tuple[Tensor, Tensor | None]:
     """Views of `x`."""
     if op == "gelu_quick":
         return x, None
+    if op == "swigluoai_and_mul":
+        return x[..., ::2], x[..., 1::2]
     first, second = x.chunk(2, dim=-1)
     return (second, first) if op == "mul_and_silu" else (first, second)
 
@@ -62,6 +70,9 @@ def _factors(op: str, x: Tensor, *others: Any) -> tuple[Tensor, Tensor | float]:
     gate, up = gate_and_up(op, x)
     if op == QUANT:
         up = up / others[0].double().reshape(())
+    if op == "swigluoai_and_mul":
+        limit = _in_fp32(others[1])
+        up = up.clamp(-limit, limit) + 1
     return _EXACT[op](gate, *others), 1.0 if up is None else up
 
 

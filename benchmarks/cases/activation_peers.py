@@ -41,6 +41,11 @@ def _fatrelu_and_mul(x: torch.Tensor, threshold: float) -> torch.Tensor:
     return F.threshold(gate, threshold, 0.0) * up
 
 
+def _swigluoai_and_mul(x: torch.Tensor, alpha: float, limit: float) -> torch.Tensor:
+    gate = x[..., ::2].clamp(max=limit)
+    return gate * torch.sigmoid(alpha * gate) * (x[..., 1::2].clamp(-limit, limit) + 1)
+
+
 EAGER: dict[str, Callable[..., torch.Tensor]] = {
     "silu_and_mul": _silu_and_mul,
     "gelu_and_mul": _gated(F.gelu),
@@ -49,6 +54,7 @@ EAGER: dict[str, Callable[..., torch.Tensor]] = {
     "silu_and_mul_quant": lambda x, scale: (_silu_and_mul(x) / scale).clamp(-448, 448).to(_FP8),
     "mul_and_silu": _mul_and_silu,
     "fatrelu_and_mul": _fatrelu_and_mul,
+    "swigluoai_and_mul": _swigluoai_and_mul,
 }
 
 

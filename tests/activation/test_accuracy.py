@@ -58,12 +58,14 @@ def test_fp32_gelu_keeps_five_digits_in_the_tail(backend, few_blocks):
         ("gelu_quick", 0.8457957659, -1.007016267e-3),
         ("mul_and_silu", 0.7310585786, -3.346425462e-2),
         ("fatrelu_and_mul", 1.0, 0.0),
+        ("swigluoai_and_mul", 2 * 0.8457957659, 2 * -1.007016267e-3),
     ],
 )
 def test_known_values(backend, op, at_one, at_minus_five):
     x = {
         "gelu_quick": [1.0, -5.0],
         "mul_and_silu": [1.0, 1.0, 1.0, -5.0],
+        "swigluoai_and_mul": [1.0, 1.0, -5.0, 1.0],
     }.get(op, [1.0, -5.0, 1.0, 1.0])
     result = backend.call(op, *inputs_of(op, torch.tensor(x, device=backend.device)))
     assert result.tolist() == pytest.approx([at_one, at_minus_five], rel=1e-5, abs=0)
@@ -102,6 +104,9 @@ def test_infinite_factors(backend, op, dtype):
         ("fatrelu_and_mul", (0.1,)),
         ("fatrelu_and_mul", (-1.0,)),
         ("fatrelu_and_mul", (-torch.inf,)),
+        ("swigluoai_and_mul", (1.0, 0.1)),
+        ("swigluoai_and_mul", (-0.5, torch.inf)),
+        ("swigluoai_and_mul", (0.0, 0.0)),
     ],
     ids=str,
 )

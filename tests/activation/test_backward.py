@@ -29,7 +29,9 @@ from tests.activation.support import (
     same_bits,
 )
 
-every_layout = pytest.mark.parametrize("op", ["silu_and_mul", "gelu_quick", "mul_and_silu"])
+every_layout = pytest.mark.parametrize(
+    "op", ["silu_and_mul", "gelu_quick", "mul_and_silu", "swigluoai_and_mul"]
+)
 
 
 def check_gradient(backend, op, x, grad=None, out=None):
@@ -102,7 +104,7 @@ def test_a_scalar(backend):
     check_gradient(backend, "gelu_quick", torch.tensor(0.5, device=backend.device))
 
 
-@pytest.mark.parametrize("op", ["silu_and_mul"])
+@pytest.mark.parametrize("op", ["silu_and_mul", "swigluoai_and_mul"])
 @pytest.mark.parametrize("view", VIEWS)
 def test_strided_x_and_gradient(backend, op, view):
     new = maker(torch.float16, backend.device)
@@ -118,7 +120,7 @@ def test_the_gradient_of_a_sum(backend, op):
     check_gradient(backend, op, x, new(2)[1].expand(blank_out(op, x).shape))
 
 
-@pytest.mark.parametrize("op", ["mul_and_silu"])
+@pytest.mark.parametrize("op", ["mul_and_silu", "swigluoai_and_mul"])
 def test_random_views(backend, op):
     chance = random.Random(0)
     for _ in range(10):
@@ -192,7 +194,7 @@ def test_second_and_third_derivatives(device, op):
 
 @pytest.mark.gpu
 @pytest.mark.unsanitized
-@pytest.mark.parametrize("op", ["silu_and_mul"])
+@pytest.mark.parametrize("op", ["silu_and_mul", "swigluoai_and_mul"])
 def test_more_than_2_to_the_31_elements(op):
     torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < 20e9:

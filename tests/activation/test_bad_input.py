@@ -105,6 +105,10 @@ def test_bad_scale(device):
             (1e39,),
             r"threshold must be a number in the range of fp32, got 1e\+39",
         ),
+        ("swigluoai_and_mul", (torch.nan, 7.0), "alpha must be a number .* got nan"),
+        ("swigluoai_and_mul", (torch.inf, 7.0), "alpha must be finite, got inf"),
+        ("swigluoai_and_mul", (1.0, torch.nan), "limit must be a number .* got nan"),
+        ("swigluoai_and_mul", (1.0, -1.0), r"limit must be at least 0, got -1\.0"),
     ],
 )
 def test_bad_scalars(device, op, scalars, message):

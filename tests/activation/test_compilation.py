@@ -60,6 +60,12 @@ def test_accesses_are_as_wide_as_the_width_allows(op, width, bits):
     assert accesses(op, torch.bfloat16, 10**4, width) == {("ld", bits), ("st", bits)}
 
 
+def test_interleaved_pairs_move_as_whole_vectors():
+    size = torch.bfloat16, 10**4, 4096
+    assert accesses("swigluoai_and_mul", *size) == {("ld", 128), ("st", 64)}
+    assert accesses("swigluoai_and_mul_backward", *size) == {("ld", 128), ("ld", 64), ("st", 128)}
+
+
 def test_an_expanded_gradient_leaves_the_other_accesses_wide():
     found = accesses("silu_and_mul_backward", torch.bfloat16, 10**4, 4096, expanded=True)
     assert found == {("ld", 16), ("ld", 128), ("st", 128)}

@@ -41,7 +41,7 @@ def test_a_scalar_needs_no_gate(backend):
     assert_right("gelu_quick", backend.call("gelu_quick", x), (x,))
 
 
-@pytest.mark.parametrize("op", ["silu_and_mul", "gelu_quick", QUANT])
+@pytest.mark.parametrize("op", ["silu_and_mul", "gelu_quick", QUANT, "swigluoai_and_mul"])
 @pytest.mark.parametrize("view", VIEWS)
 def test_strided_input(backend, op, view):
     inputs = inputs_of(op, VIEWS[view](maker(torch.float16, backend.device)))
@@ -62,7 +62,7 @@ def test_strided_out_leaves_its_surroundings_alone(backend, op, view):
     assert (out._base.float() == 7).all()
 
 
-@pytest.mark.parametrize("op", ["silu_and_mul"])
+@pytest.mark.parametrize("op", ["silu_and_mul", "swigluoai_and_mul"])
 def test_random_views(backend, op):
     chance = random.Random(0)
     for _ in range(40 if op == "silu_and_mul" else 15):
@@ -82,7 +82,7 @@ def test_out_may_interleave_with_x(backend):
     assert_right("silu_and_mul", out, (x,))
 
 
-@pytest.mark.parametrize("op", ["silu_and_mul"])
+@pytest.mark.parametrize("op", ["silu_and_mul", "swigluoai_and_mul"])
 @pytest.mark.parametrize("shape", [(11, 3, 80), (1, 6000), (3, 1022)])
 def test_a_space_cut_into_several_launches(backend, monkeypatch, op, shape):
     monkeypatch.setattr(indexing, "INDEX_LIMIT", 512)

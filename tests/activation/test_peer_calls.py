@@ -59,6 +59,14 @@ def test_vllms_order_and_keywords(x, op):
         assert out._version > 0
 
 
+@pytest.mark.parametrize("given", [{}, {"alpha": 1.0}, {"limit": 2.0}], ids=str)
+def test_vllms_defaults(x, given):
+    out, scalars = blank_out("swigluoai_and_mul", x), {"alpha": 1.702, "limit": 7.0} | given
+    torch.ops.fastkern.swigluoai_and_mul(out, x, **given)
+    assert_right("swigluoai_and_mul", out, (x, *scalars.values()))
+    assert same_bits(activation.swigluoai_and_mul(x, **given), out)
+
+
 @pytest.mark.unsanitized
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_keywords_under_torch_compile(x, mode):

@@ -163,7 +163,7 @@ def test_vmap(x, op, mode):
 
 def test_a_dtensor_keeps_its_rows_sharded_in_both_passes(x):
     with fake_mesh(x.device.type) as mesh:
-        for op in ("silu_and_mul",):
+        for op in ("silu_and_mul", "swigluoai_and_mul"):
             sharded, *scalars = inputs_of(op, DTensor.from_local(x, mesh, [Shard(0)]))
             result = call(op, sharded.requires_grad_(), *scalars)
             (gradient,) = torch.autograd.grad(result, sharded, result.detach())

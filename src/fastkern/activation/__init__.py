@@ -8,6 +8,7 @@ from fastkern.activation.ops import (
     mul_and_silu,
     silu_and_mul,
     silu_and_mul_quant,
+    swigluoai_and_mul,
 )
 
 __all__ = [
@@ -18,4 +19,5 @@ __all__ = [
     "mul_and_silu",
     "silu_and_mul",
     "silu_and_mul_quant",
+    "swigluoai_and_mul",
 ]

@@ -62,3 +62,19 @@ def fatrelu_and_mul_backward(
     grad: torch.Tensor, x: torch.Tensor, threshold: float | None
 ) -> Output:
     return _gradient(grad, x, fatrelu_and_mul(x, threshold))
+
+
+def swigluoai_and_mul(x: torch.Tensor, alpha: float | None, limit: float | None) -> Output:
+    _check_fp32("alpha", alpha)
+    _check_fp32("limit", limit)
+    if alpha is not None and math.isinf(alpha):
+        raise ValueError(f"alpha must be finite, got {alpha}")
+    if limit is not None and limit < 0:
+        raise ValueError(f"limit must be at least 0, got {limit}")
+    return gated(x)
+
+
+def swigluoai_and_mul_backward(
+    grad: torch.Tensor, x: torch.Tensor, alpha: float | None, limit: float | None
+) -> Output:
+    return _gradient(grad, x, swigluoai_and_mul(x, alpha, limit))

@@ -375,3 +375,62 @@ def fatrelu_and_mul(
         x, out = aliases.resolve(x, out, enable_pdl, input, result)
     y: Tensor = (_FATRELU.traced if is_dynamo_compiling() else _FATRELU.eager)(out, x, threshold)
     return y
+
+
+_SWIGLUOAI_BACKWARD = Op(
+    "swigluoai_and_mul_backward",
+    {"grad": "Tensor", "x": "Tensor", "alpha": "SymFloat", "limit": "SymFloat"},
+    checks.swigluoai_and_mul_backward,
+    reference.swigluoai_and_mul_backward,
+    planning.swigluoai_and_mul_backward,
+    batch=_ROWS_WITH_GRAD,
+)
+_SWIGLUOAI = Op(
+    "swigluoai_and_mul",
+    {"x": "Tensor", "alpha": "SymFloat", "limit": "SymFloat"},
+    checks.swigluoai_and_mul,
+    reference.swigluoai_and_mul,
+    planning.swigluoai_and_mul,
+    backward=_SWIGLUOAI_BACKWARD,
+    batch=_ROWS,
+)
+aliases.define_vllm_overload(_SWIGLUOAI, alpha=1.702, limit=7.0)
+
+
+@register(samples.swigluoai_and_mul, reference.swigluoai_and_mul, max_sizes=_MAX_SIZES)
+def swigluoai_and_mul(
+    x: Tensor | None = None,
+    alpha: float = 1.702,
+    limit: float = 7.0,
+    out: Tensor | None = None,
+    enable_pdl: bool | None = None,
+    input: Tensor | None = None,
+    result: Tensor | None = None,
+) -> Tensor:
+    """gpt-oss's SwiGLU: `g * sigmoid(alpha * g) * (u + 1)`, with `g` and `u` clamped first.
+
+    Args:
+        x: `[..., 2d]` in fp16, bf16 or fp32, with any strides. The last axis holds the gate `g` at
+            even positions, and `u` at odd ones.
+        alpha: The slope of the sigmoid.
+        limit: Clamps `g` from above, and `u` to `[-limit, limit]`. Infinity clamps nothing.
+        out: Where to write the result, with any strides. It must not overlap an input.
+        enable_pdl: FlashInfer's switch. It has no effect: launches overlap where the GPU allows.
+        input: Another name for `x`.
+        result: Another name for `out`.
+
+    Returns:
+        `out` or a new tensor: `[..., d]` in the dtype of `x`, computed in fp32 and rounded once.
+
+    Raises:
+        TypeError: An argument has the wrong type or dtype, or comes under both its names.
+        ValueError: The width of `x` is odd, `limit` is negative, `alpha` is infinite, either is NaN
+            or overflows fp32, or `out` overlaps or has the wrong shape or device.
+        RuntimeError: `out` is given and a gradient is needed.
+    """
+    if input is not None or result is not None or enable_pdl is not None:
+        x, out = aliases.resolve(x, out, enable_pdl, input, result)
+    y: Tensor = (_SWIGLUOAI.traced if is_dynamo_compiling() else _SWIGLUOAI.eager)(
+        out, x, alpha, limit
+    )
+    return y

@@ -110,3 +110,21 @@ def fatrelu_and_mul_backward(grad: Tensor, x: Tensor, threshold: float) -> Tenso
     is_off = gate <= threshold
     gradients = torch.where(is_off, 0, grad * up), grad * torch.where(is_off, 0, gate)
     return torch.cat(gradients, dim=-1).to(x.dtype)
+
+
+def _clamped_pairs(x: Tensor, limit: float) -> tuple[Tensor, Tensor]:
+    wide = upcast(x)
+    return wide[..., ::2].clamp(max=limit), wide[..., 1::2].clamp(-limit, limit)
+
+
+def swigluoai_and_mul(x: Tensor, alpha: float = 1.702, limit: float = 7.0) -> Tensor:
+    gate, up = _clamped_pairs(x, limit)
+    return (gate * torch.sigmoid(alpha * gate) * (up + 1)).to(x.dtype)
+
+
+def swigluoai_and_mul_backward(grad: Tensor, x: Tensor, alpha: float, limit: float) -> Tensor:
+    (gate, up), wide, grad = _clamped_pairs(x, limit), upcast(x), upcast(grad)
+    activation, derivative = _sigmoid_gating(gate, alpha * gate, alpha)
+    grad_gate = torch.where(wide[..., ::2] > limit, 0, grad * (up + 1) * derivative)
+    grad_up = torch.where(wide[..., 1::2].abs() > limit, 0, grad * activation)
+    return torch.stack([grad_gate, grad_up], dim=-1).flatten(-2).to(x.dtype)

@@ -26,3 +26,14 @@ def fatrelu_and_mul(
     make: TensorFactory, *, rows: int = 4, width: int = 128, threshold: float = 0.25
 ) -> tuple[Tensor, float]:
     return make.normal(rows, 2 * width), threshold
+
+
+def swigluoai_and_mul(
+    make: TensorFactory,
+    *,
+    rows: int = 4,
+    width: int = 128,
+    alpha: float = 1.702,
+    limit: float = 1.5,
+) -> tuple[Tensor, float, float]:
+    return make.normal(rows, 2 * width), alpha, limit

@@ -150,3 +150,29 @@ def fatrelu_and_mul_backward(
     (threshold,) = scalars
     is_off = gate <= threshold
     return tl.where(is_off, 0.0, grad * up), grad * tl.where(is_off, 0.0, gate)
+
+
+@triton.jit
+def _clamped(gate: tl.tensor, up: tl.tensor, limit: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    keep_nan: tl.constexpr = tl.PropagateNan.ALL
+    return tl.minimum(gate, limit, keep_nan), tl.clamp(up, -limit, limit, keep_nan)
+
+
+@triton.jit
+def swigluoai_and_mul(
+    gate: tl.tensor, up: tl.tensor, scalars: tl.tuple, PRECISE: tl.constexpr
+) -> tl.tensor:
+    alpha, limit = scalars
+    gate, up = _clamped(gate, up, limit)
+    return _swish(gate, alpha, PRECISE) * (up + 1.0)
+
+
+@triton.jit
+def swigluoai_and_mul_backward(
+    grad: tl.tensor, gate: tl.tensor, up: tl.tensor, scalars: tl.tuple, PRECISE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    alpha, limit = scalars
+    clamped_gate, clamped_up = _clamped(gate, up, limit)
+    grad_gate, grad_up = _swish_backward(grad, clamped_gate, clamped_up + 1.0, alpha, PRECISE)
+    # As in torch.clamp, a value at the limit still has a gradient.
+    return tl.where(gate > limit, 0.0, grad_gate), tl.where(tl.abs(up) > limit, 0.0, grad_up)

@@ -89,3 +89,19 @@ def fatrelu_and_mul_backward(
     return backward(
         formulas.fatrelu_and_mul_backward, Layout.GATE_FIRST, gpu, out, grad, x, threshold
     )
+
+
+def swigluoai_and_mul(gpu: Gpu, out: Operand, x: Operand, alpha: float, limit: float) -> Plan:
+    from fastkern.activation.kernels import formulas
+
+    return forward(formulas.swigluoai_and_mul, Layout.INTERLEAVED, gpu, out, x, alpha, limit)
+
+
+def swigluoai_and_mul_backward(
+    gpu: Gpu, out: Operand, grad: Operand, x: Operand, alpha: float, limit: float
+) -> Plan:
+    from fastkern.activation.kernels import formulas
+
+    return backward(
+        formulas.swigluoai_and_mul_backward, Layout.INTERLEAVED, gpu, out, grad, x, alpha, limit
+    )

@@ -20,6 +20,7 @@ class Layout(enum.Enum):
     UNGATED = enum.auto()
     GATE_FIRST = enum.auto()
     UP_FIRST = enum.auto()
+    INTERLEAVED = enum.auto()
 
 
 class _View(NamedTuple):
@@ -30,7 +31,7 @@ class _View(NamedTuple):
     offsets: dict[str, int]
     """Each of the kernel's pointers into the tensor, with its first element."""
     packing: int = 1
-    """The elements that a vector takes for each result: 0 if one serves them all."""
+    """The elements that a vector takes for each result: 2 for pairs, 0 if one serves them all."""
 
     def access_width(self, vector: int) -> int:
         return max(1, vector * self.packing)
@@ -47,10 +48,18 @@ def _whole(tensor: Operand, pointer: str) -> _View:
     return _View(tensor, tensor.strides or (1,), {pointer: 0})
 
 
-def _halves(x: Operand, layout: Layout, gate: str, up: str) -> _View:
+def _has_aligned_pairs(x: Operand) -> bool:
+    return x.strides[-1] == 1 and math.gcd(x.alignment(), *x.strides[:-1]) % 2 == 0
+
+
+def _halves(x: Operand, layout: Layout, paired: bool, gate: str, up: str) -> _View:
     if layout is Layout.UNGATED:
         return _whole(x, gate)
-    stride = x.strides[-1]
+    *outer, stride = x.strides
+    if paired:
+        return _View(x, (*outer, 2), {gate: 0}, packing=2)
+    if layout is Layout.INTERLEAVED:
+        return _View(x, (*outer, 2 * stride), {gate: 0, up: stride})
     first, second = (gate, up) if layout is Layout.GATE_FIRST else (up, gate)
     return _View(x, x.strides, {first: 0, second: x.shape[-1] // 2 * stride})
 
@@ -125,10 +134,11 @@ def forward(
 ) -> Plan:
     from fastkern.activation.kernels.elementwise import activation_kernel
 
-    views = _whole(out, "out_ptr"), _halves(x, layout, "gate_ptr", "up_ptr")
+    paired = layout is Layout.INTERLEAVED and _has_aligned_pairs(x)
+    views = _whole(out, "out_ptr"), _halves(x, layout, paired, "gate_ptr", "up_ptr")
     scale_ptr = scale.pointer() if scale else None
     arguments = {"up_ptr": None, "scale_ptr": scale_ptr, "scalars": scalars or None}
-    constants = {"FORMULA": formula}
+    constants = {"FORMULA": formula, "PAIRED": paired}
     return _plan(activation_kernel, gpu, out.shape, views, arguments, constants)
 
 
@@ -143,13 +153,14 @@ def backward(
 ) -> Plan:
     from fastkern.activation.kernels.elementwise import activation_backward_kernel
 
+    paired = layout is Layout.INTERLEAVED and _has_aligned_pairs(x) and _has_aligned_pairs(out)
     # The gradient of a sum is one value, expanded.
     expanded = grad.strides[-1:] == (0,)
     views = (
-        _halves(out, layout, "grad_gate_ptr", "grad_up_ptr"),
+        _halves(out, layout, paired, "grad_gate_ptr", "grad_up_ptr"),
         _whole(grad, "grad_ptr")._replace(packing=0 if expanded else 1),
-        _halves(x, layout, "gate_ptr", "up_ptr"),
+        _halves(x, layout, paired, "gate_ptr", "up_ptr"),
     )
     arguments = {"grad_up_ptr": None, "up_ptr": None, "scalars": scalars or None}
-    constants = {"FORMULA": formula, "GRAD_EXPANDED": expanded}
+    constants = {"FORMULA": formula, "PAIRED": paired, "GRAD_EXPANDED": expanded}
     return _plan(activation_backward_kernel, gpu, grad.shape, views, arguments, constants)
