@@ -148,15 +148,15 @@ class QuantizedLinear(nn.Module):
         if not isinstance(x, Tensor) or x.dtype != held["_like"].dtype or is_any_autocast_enabled():
             x, bias = self._cast(x, bias)
         if is_dynamo_compiling():
-            result: Tensor = PACKED_LINEAR.traced(None, x, *self.packed, bias)
-            return result
+            traced: Tensor = PACKED_LINEAR.traced(None, x, *self.packed, bias)
+            return traced
         # The op makes the same switch, at more cost to the host. A subclass's size may be symbolic.
         if type(x) is Tensor and x.numel() > MAX_TOKENS * self.in_features:
             check_device("x", x, held["_like"].device)
             checks.check_input(x, self.in_features)
             return nn.functional.linear(x, self.dequantize(x.dtype), bias)
-        stored = held["codebooks"], held["indices"], held["scales"]
-        result = PACKED_LINEAR.eager(None, x, *stored, held["row_scales"], held["signs"], bias)
+        stored = held["codebooks"], held["indices"], held["scales"], held["row_scales"]
+        result: Tensor = PACKED_LINEAR.eager(None, x, *stored, held["signs"], bias)
         return result
 
     def _cast(self, x: Any, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
