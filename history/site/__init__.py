@@ -1,1 +1,1 @@
-"""asv's site, made to work offline, behind a landing page."""
+"""The static site of the history: a landing page, a view of each case, and asv's own pages."""

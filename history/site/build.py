@@ -1,66 +1,65 @@
-"""Gathers results from several stores for `asv publish`."""
+"""Builds the whole site from stored results."""
 
 from __future__ import annotations
 
-import json
-import os
-import subprocess
+import shutil
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import Any
 
-from asv.benchmarks import Benchmarks
-from asv.runner import BENCHMARK_RUN_SCRIPT
+from asv import config, util
 
-from history import checkout, store
+from history import checkout
 from history.checkout import Refusal
+from history.site import asv_data, asv_pages, data, feed, pages
+from history.site.story import Story
+from history.site.suite import Suite
+
+_MAX_PRINTED = 20
 
 
-def _gather(stores: Sequence[Path], target: Path, commits: set[str]) -> set[str]:
-    """Returns the benchmarks that have any result."""
-    benchmarks, elsewhere = set(), set()
-    for source in stores:
-        for pattern in ("*/machine.json", store.SNAPSHOTS):
-            store.copy_missing(source, target, pattern)
-        for path in source.glob(store.RESULTS):
-            data = store.load_results(path)
-            if data["commit_hash"] not in commits:
-                elsewhere.add(data["commit_hash"])
-                continue
-            benchmarks.update(data["results"])
-            name = path.name.removesuffix(".gz")
-            store.add(target / path.parent.name / name, json.dumps(data).encode())
-    if elsewhere:
-        print(f"Measured commits that are not in this branch, and not shown: {len(elsewhere)}")
-    return benchmarks
+def _report(story: Story) -> None:
+    for heading, items in story.notices.items():
+        more = [f"and {len(items) - _MAX_PRINTED} more"] if items[_MAX_PRINTED:] else []
+        print(f"{heading}:", *items[:_MAX_PRINTED], *more, sep="\n  ", file=sys.stderr)
 
 
-def _describe(benchmarks: set[str], target: Path) -> None:
-    """Writes asv's list of benchmarks, from today's suite. This builds no commit."""
-    path = target / "benchmarks.json"
-    command = [sys.executable, BENCHMARK_RUN_SCRIPT, "discover", checkout.ROOT / "benchmarks", path]
-    subprocess.run(command, check=True)
-    found = {each["name"]: each for each in store.load(path) if each["name"] in benchmarks}
-    path.write_text(json.dumps(found | {"version": Benchmarks.api_version}))
-
-
-def _links() -> dict[str, str]:
-    server, repository = map(os.environ.get, ("GITHUB_SERVER_URL", "GITHUB_REPOSITORY"))
-    return {"show_commit_url": f"{server}/{repository}/commit/"} if server and repository else {}
+def write(
+    conf: Any,
+    stores: Sequence[Path],
+    html: Path,
+    branches: Sequence[str],
+    only: Collection[str] | None = None,
+) -> Story:
+    """asv's pages show every branch, and the others the first. An old site stays if this fails."""
+    # An ordinary benchmark imports fastkern at its top.
+    sys.path.append(str(checkout.ROOT / "src"))
+    suite = Suite(checkout.ROOT / conf.benchmark_dir)
+    story, *others = (Story(conf, suite, stores, branch, only) for branch in branches)
+    _report(story)
+    if not story.machines:
+        raise Refusal(f"no commit of {story.branch} has results; `make bench` measures one")
+    html.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=html.parent, prefix=".site-") as scratch:
+        draft = Path(scratch, "html")
+        draft.mkdir()
+        asv_pages.write(draft)
+        asv_data.Writer(conf, [story, *(each for each in others if each.machines)], draft).write()
+        pages.write(story, draft)
+        data.write(story, draft)
+        feed.write(story, draft, conf.project)
+        if html.exists():
+            shutil.rmtree(html)
+        draft.rename(html)
+    return story
 
 
 def build(stores: Sequence[Path], html: Path, branch: str) -> None:
-    commits = set(checkout.git("rev-list", "--first-parent", branch, "--").split())
-    with tempfile.TemporaryDirectory() as name:
-        results = Path(name)
-        benchmarks = _gather(stores, results, commits)
-        if not benchmarks:
-            raise Refusal(
-                f"no commit of {branch} has results; `make bench` measures one, "
-                "and a shallow clone needs `git fetch --unshallow`"
-            )
-        _describe(benchmarks, results)
-        settings = {"results_dir": results, "html_dir": html, "branches": [branch], **_links()}
-        if checkout.asv("publish", **settings):
-            raise Refusal("asv publish failed; its log is above")
+    """With the settings of asv.conf.json. Where two stores hold a value, the first counts."""
+    try:
+        conf = config.Config.load(str(checkout.ROOT / "asv.conf.json"))
+    except util.UserError as error:
+        raise Refusal(str(error)) from error
+    write(conf, stores, html, [branch])

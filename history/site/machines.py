@@ -1,132 +1,145 @@
-"""One machine's history, and what the landing page says of it."""
+"""A machine's history: one current environment, continued from those that it replaced."""
 
 from __future__ import annotations
 
-import json
-import statistics
+import itertools
+import re
 from collections import defaultdict
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, NamedTuple
-from urllib.parse import quote, urlencode
+from collections.abc import Iterator, Sequence
+from typing import Any
 
-from asv.graph import Graph
+import numpy as np
 
-from history import asv_compat, checkout, store, verdict
-from history.series import Name, Series
-from history.site.offline import GRAPHS
+from history import verdict
+from history.series import RIGHT, SHARE
+from history.site.results import FAILED, SKIPPED, Environment
+from history.site.suite import Suite
 
-_DAMPED = "track_damped_wall_ratio"
-# The first that a family has, with the power that turns its values into times.
-_TIME_TRACKS = {"track_gpu_time": 1, "track_median_latency": 1, _DAMPED: 4}
-
-
-class Commit(NamedTuple):
-    hash: str
-    date: str
-    subject: str
+FAULTS = ("", "failed", verdict.WRONG, verdict.NAN, verdict.CRASHES)
+"""By their codes in `Machine.faults`."""
+_FACTS = {"cpu": "host", "torch": "torch", "triton": "Triton", "python": "Python"}
 
 
-class Point(NamedTuple):
-    commit: Commit
-    value: float
+def real_values(suite: Suite, stored: np.ndarray) -> np.ndarray:
+    """In real units and to five digits. What has no value, or only the suite's cap, is NaN."""
+    real = np.where(np.isfinite(stored), stored, np.nan)
+    for columns in filter(None, suite.columns_of.values()):
+        unit, part = suite.unit(columns[0]), real[:, columns]
+        real[:, columns] = np.where(unit.is_worst(part), np.nan, unit.real(part))
+    scale = 10 ** np.clip(4 - np.floor(np.log10(np.abs(real) + 1e-300)), 0, 300)
+    return np.round(real * scale) / scale
 
 
-@dataclass
-class Machine:
-    params: dict[str, str]
-    graph_folder: str
-    measured: dict[Commit, Series]
-    """Oldest first."""
-    snapshot: dict[str, Any] | None
+def carried_forward(values: np.ndarray) -> np.ndarray:
+    """Each NaN takes the value above it, so a run of some series leaves the others as they were."""
+    rows = np.where(np.isnan(values), 0, np.arange(len(values))[:, None])
+    return np.take_along_axis(values, np.maximum.accumulate(rows), axis=0)
 
-    @property
-    def newest(self) -> Commit:
-        return next(reversed(self.measured))
 
-    @property
-    def latest(self) -> Series:
-        return self.measured[self.newest]
+def difference(old: Environment, new: Environment) -> str:
+    """As in `torch 2.13.0 → 2.14.1`."""
+    pairs = ((key, old.params.get(key), new.params.get(key)) for key in old.params | new.params)
+    return ", ".join(f"{key} {a or 'none'} → {b or 'none'}" for key, a, b in pairs if a != b)
 
-    @property
-    def times_portable_path(self) -> bool:
-        return any(name.track == _DAMPED for name in self.latest)
 
-    def having(self, family: str, track: str) -> list[Name]:
-        return [name for name in self.latest if (name.family, name.track) == (family, track)]
-
-    def time_track(self, family: str) -> str | None:
-        return next((track for track in _TIME_TRACKS if self.having(family, track)), None)
-
-    def timing_of(self, case: Name) -> Name | None:
-        """The series that times this case in its own class. A simulated case has none."""
-        names = (case.of_track(track) for track in (*_TIME_TRACKS, "track_wall_time"))
-        return next((name for name in names if name in self.latest), None)
-
-    def time_trend(self, family: str) -> list[Point]:
-        """Time over the first commit's. Each step compares the cases that both its commits have."""
-        track, points, last = self.time_track(family), [], {}
-        for commit, values in self.measured.items():
-            now = {
-                n: v.median
-                for n, v in values.items()
-                if (n.family, n.track) == (family, track) and v.median
-            }
-            if ratios := [now[name] / last[name] for name in now.keys() & last.keys()]:
-                step = statistics.geometric_mean(ratios) ** _TIME_TRACKS[track]
-                points.append(Point(commit, points[-1].value * step))
-            elif now and not points:
-                points.append(Point(commit, 1.0))
-            last |= now
-        return points
-
-    def shares(self, family: str, commit: Commit) -> dict[Name, float]:
-        """Of the tolerance, for each case that gave a result."""
-        return {
-            name: value.median - 1
-            for name, value in self.measured[commit].items()
-            if (name.family, name.track) == (family, verdict.SHARE) and value.median
+def _fault_codes(suite: Suite, stored: np.ndarray, real: np.ndarray) -> np.ndarray:
+    measured = stored > SKIPPED
+    codes = (measured & np.isnan(real)).astype(np.int8)
+    absent, newest = np.full(len(stored), np.nan), carried_forward(stored)
+    for column in np.flatnonzero(measured.any(axis=0)):
+        siblings = (suite.sibling(column, track) for track in (RIGHT, SHARE))
+        # A failure in a run that left these two out is of the kind that they last showed.
+        right, share = (
+            absent if each is None else np.where(codes[:, column], newest[:, each], stored[:, each])
+            for each in siblings
+        )
+        signs = {
+            verdict.CRASHES: share == FAILED,
+            verdict.NAN: share >= verdict.WORST,
+            verdict.WRONG: (right == FAILED) | (share > 2),
         }
-
-    def error_trend(self, family: str) -> list[Point]:
-        found = ((commit, self.shares(family, commit)) for commit in self.measured)
-        return [Point(commit, max(shares.values())) for commit, shares in found if shares]
-
-    def link(self, name: Name, benchmarks: Any, whole: bool = False) -> str:
-        """To the series' graph, or to that of its whole benchmark."""
-        axes = [] if whole else benchmarks[name.benchmark]["param_names"]
-        chosen = {f"p-{axis}": repr(value) for axis, value in zip(axes, name.key, strict=False)}
-        return f"{GRAPHS}#{name.benchmark}?{urlencode(self.params | chosen, quote_via=quote)}"
+        found = np.select(list(signs.values()), list(map(FAULTS.index, signs)), codes[:, column])
+        codes[:, column] = found * measured[:, column]
+    return codes
 
 
-def _commits(branch: str) -> dict[str, Commit]:
-    """Oldest first."""
-    log = checkout.git("log", "--first-parent", "--reverse", "--format=%H %cs %s", branch, "--")
-    commits = (Commit(line[:40], line[41:51], line[52:]) for line in log.split("\n"))
-    return {commit.hash: commit for commit in commits}
+class Machine:
+    """Its tables have a row for each of `commits`, and a column for each of the suite's series."""
+
+    def __init__(self, suite: Suite, environments: Sequence[Environment]) -> None:
+        """The current environment comes first. Where two measured a cell, the earlier counts."""
+        self.environments, self.params = environments, environments[0].params
+        self.commits = np.unique(np.concatenate([each.commits for each in environments]))
+        self.stored = np.full((len(self.commits), len(suite.names)), np.nan)
+        self.sources = np.full(self.stored.shape, len(environments), dtype=np.int16)
+        """The index of each cell's environment."""
+        for index, each in reversed(list(enumerate(environments))):
+            rows, has = np.searchsorted(self.commits, each.commits), ~np.isnan(each.values)
+            self.stored[rows] = np.where(has, each.values, self.stored[rows])
+            self.sources[rows] = np.where(has, index, self.sources[rows])
+        self.real = real_values(suite, self.stored)
+        self.faults = _fault_codes(suite, self.stored, self.real)
+        measured = self.stored > SKIPPED
+        self.has = measured.any(axis=0)
+        self.last_rows = len(measured) - 1 - np.argmax(measured[::-1], axis=0)
+        """Where each series was last measured."""
+        self.name, self.device = self.params["machine"], self.params.get("device", "")
+        self.id = self.label = self.name
+        self.snapshot: dict[str, Any] | None = None
+
+    @property
+    def facts(self) -> str:
+        known = (
+            f"{title} {self.params[key]}" for key, title in _FACTS.items() if key in self.params
+        )
+        return " · ".join(filter(None, (self.device.replace("_", " "), *known)))
+
+    def fault(self, column: int, row: int | None = None) -> str:
+        """At that row, or where the series was last measured."""
+        return FAULTS[self.faults[self.last_rows[column] if row is None else row, column]]
+
+    def has_ended(self, column: int) -> bool:
+        return bool((self.stored[self.last_rows[column] :, column] == SKIPPED).any())
+
+    def upgrades(self) -> Iterator[tuple[int, int, str]]:
+        """The measured commits on either side of each change of environment, and what changed."""
+        rows = zip(self.commits.tolist(), self.sources.min(axis=1), strict=True)
+        known = [(at, self.environments[i]) for at, i in rows if i < len(self.environments)]
+        for (before, old), (after, new) in itertools.pairwise(known):
+            if old is not new:
+                yield before, after, difference(old, new)
 
 
-def _snapshot(folder: Path, params: dict[str, str], commits: list[str]) -> dict[str, Any] | None:
-    stored = map(store.load, folder.glob(Path(store.SNAPSHOTS).name))
-    own = {each["commit"]: each for each in stored if each["facts"].items() <= params.items()}
-    return next((own[commit] for commit in reversed(commits) if commit in own), None)
+def _tell_apart(machines: Sequence[Machine]) -> None:
+    """The first of a name keeps the plain id, so links to it outlive a second environment."""
+    taken = set()
+    for machine in machines:
+        alike = [each.params for each in machines if each.name == machine.name]
+        own = [
+            value.replace("_", " ") if key == "device" else f"{key} {value}"
+            for key, value in machine.params.items()
+            if any(params.get(key) != value for params in alike)
+        ]
+        machine.label = ", ".join([machine.name, *own])
+        numbered = (f"{number}-{machine.label}" for number in itertools.count(2))
+        texts = itertools.chain([machine.name, machine.label], numbered)
+        ids = ("-".join(re.findall(r"[a-z0-9]+", text.lower()))[:80] or "machine" for text in texts)
+        machine.id = next(each for each in ids if each not in taken)
+        taken.add(machine.id)
 
 
-def load(conf: Any, benchmarks: Any) -> list[Machine]:
-    """Those with the longest history first."""
-    branch = conf.branches[0]
-    commits, groups, machines = _commits(branch), defaultdict(dict), []
-    results = [
-        each for each in store.runs([Path(conf.results_dir)]) if each["commit_hash"] in commits
-    ]
-    every_param = dict.fromkeys(name for each in results for name in each["params"])
-    for each in results:
-        values = asv_compat.read(each, benchmarks)
-        groups[json.dumps(each["params"], sort_keys=True)][each["commit_hash"]] = values
-    for text, values in groups.items():
-        params = json.loads(text)
-        graph = Path(Graph.get_file_path(every_param | params | {"branch": branch}, "any"))
-        measured = {commit: values[key] for key, commit in commits.items() if values.get(key)}
-        snapshot = _snapshot(Path(conf.results_dir, params["machine"]), params, list(commits))
-        machines += [Machine(params, str(graph.parent), measured, snapshot)] if measured else []
-    return sorted(machines, key=lambda each: (-len(each.measured), each.params["machine"]))
+def arrange(suite: Suite, environments: Sequence[Environment]) -> list[Machine]:
+    """Longest history first.
+
+    An environment retires once another has measured a later commit on the same machine and device.
+    """
+    groups, machines = defaultdict(list), []
+    for each in sorted(environments, key=lambda each: (-each.commits[-1], -each.commits[0])):
+        groups[each.params["machine"], each.params.get("device")].append(each)
+    for group in groups.values():
+        retired = [each for each in group if each.commits[-1] < group[0].commits[-1]]
+        current = group[: len(group) - len(retired)]
+        machines += [Machine(suite, [each, *retired]) for each in current]
+    machines.sort(key=lambda each: (-len(each.commits), each.name, each.facts))
+    _tell_apart(machines)
+    return machines

@@ -1,46 +1,38 @@
-"""Steps that asv runs in every `asv publish`."""
+"""Makes `asv publish` and `asv gh-pages` build this site in place of asv's plain one."""
 
 from __future__ import annotations
 
 from pathlib import Path
 from typing import Any
 
-from asv.publishing import OutputPublisher
+from asv import util
+from asv.commands.publish import Publish
+from asv.console import log
+from asv.repo import get_repo
 
-from history import series
-from history.site import offline, steps
-
-
-class ReadableNames(OutputPublisher):
-    name = "names"
-    order = -1
-
-    @classmethod
-    def publish(cls, conf: Any, repo: Any, benchmarks: Any, *_: Any) -> None:
-        for name, benchmark in benchmarks.items():
-            benchmark["pretty_name"] = series.title(name)
-            family, owner, _ = name.split(".")
-            benchmark["code"] = f"# Cases: {owner} in benchmarks/{family}.py\n{benchmark['code']}"
+from history.checkout import Refusal
 
 
-class PlainRises(OutputPublisher):
-    name = "rises"
-    order = -1
+def _publish(conf: Any, range_spec: str | list[str] | None = None, pull: bool = True) -> None:
+    # Imported late, because it imports torch and every asv command loads this module.
+    from history.site import build
 
-    @classmethod
-    def publish(cls, conf: Any, repo: Any, benchmarks: Any, graphs: Any, *_: Any) -> None:
-        for name in benchmarks:
-            for graph in graphs.get_graph_group(name):
-                steps.amend(graph)
+    repo = get_repo(conf)
+    if pull:
+        repo.pull()
+    only = repo.get_hashes_from_range(range_spec) if isinstance(range_spec, str) else range_spec
+    branches = list(map(repo.get_branch_name, conf.branches))
+    try:
+        build.write(conf, [Path(conf.results_dir)], Path(conf.html_dir).resolve(), branches, only)
+    except Refusal as error:
+        raise util.UserError(str(error)) from error
+    log.info(f"The site is in {conf.html_dir}")
 
 
-class Landing(OutputPublisher):
-    name = "landing"
+def setup() -> None:
+    """asv calls this when it loads the plugin.
 
-    @classmethod
-    def publish(cls, conf: Any, repo: Any, benchmarks: Any, graphs: Any, revisions: Any) -> None:
-        # Imported late, because it imports torch and every asv command loads this module.
-        from history.site import landing
-
-        offline.adapt(Path(conf.html_dir))
-        landing.write(conf, benchmarks, {number: commit for commit, number in revisions.items()})
+    Its hooks for publishing only run after it has read every result and searched every series for
+    steps, which is most of the cost and fails on a damaged file.
+    """
+    Publish.run = staticmethod(_publish)

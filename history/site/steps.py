@@ -1,55 +1,59 @@
-"""Adds the steps that asv's detector takes for correlated noise, though anyone can see them."""
+"""Cuts a series into stretches of one level.
+
+This is asv's solver with a fixed penalty for each step. asv searches for the penalty, which costs
+six times as much, and often takes a plain rise in the newest commits for correlated noise.
+"""
 
 from __future__ import annotations
 
+import functools
 import itertools
-import statistics
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import math
+from typing import NamedTuple
 
+import numpy as np
 from asv import step_detect
 
-_RISE = 1.1
-_BASELINE_COMMITS = 5
-Step = tuple[int, int, float, float, float]
-"""asv's form: the first revision, one past the last, and the values' median, least and spread."""
+# Below 1, so that a rise by the threshold pays for its step even in a single commit.
+_PENALTY = 0.75
 
 
-class Reading(NamedTuple):
-    revision: int
-    value: float
-    weight: float | None
+class Level(NamedTuple):
+    """In the order of asv's steps."""
+
+    start: int
+    end: int
+    median: float
+    least: float
+    spread: float
 
 
-def _plain_rises(values: Sequence[float]) -> list[int]:
-    """Where a series leaves its recent level, and never returns."""
-    least_since = list(itertools.accumulate(reversed(values), min))[::-1]
-    return [
-        index
-        for index in range(1, len(values))
-        if values[index - 1]
-        <= _RISE * statistics.median(values[max(index - _BASELINE_COMMITS, 0) : index])
-        < least_since[index]
-    ]
+def levels(values: np.ndarray, threshold: float) -> list[Level]:
+    """Of finite values. `threshold` is the least relative rise that matters."""
+    return list(_levels(values.astype(float).tobytes(), threshold)) if len(values) else []
 
 
-def with_plain_rises(steps: list[Step], readings: Sequence[Reading]) -> list[Step]:
-    """If asv's steps miss a rise, its detector runs on the stretches between the rises instead."""
-    rises = _plain_rises([each.value for each in readings])
-    if {readings[index].revision for index in rises} <= {step[0] for step in steps}:
-        return steps
+# The landing page and asv's list ask for the same series.
+@functools.lru_cache(maxsize=10_000)
+def _levels(content: bytes, threshold: float) -> tuple[Level, ...]:
+    values, penalty = np.frombuffer(content), _PENALTY * math.log1p(max(threshold, 0.01))
+    # A logarithm that also takes zero and negative values.
+    scaled = np.arcsinh(values / (1e-3 * np.abs(values[values != 0]).min(initial=1)))
+    if np.ptp(scaled) < penalty / 2:
+        ends = [len(values)]
+    else:
+        ends = step_detect.solve_potts_approx(scaled.tolist(), [1.0] * len(values), penalty)[0]
     found = []
-    for start, end in itertools.pairwise([0, *rises, len(readings)]):
-        revisions, values, weights = zip(*readings[start:end], strict=True)
-        for left, right, *level in step_detect.detect_steps(values, weights):
-            found.append((revisions[left], revisions[right - 1] + 1, *level))
-    return found
+    for start, end in itertools.pairwise([0, *ends]):
+        part = values[start:end]
+        median = float(np.median(part))
+        spread = float(np.abs(part - median).mean())
+        found.append(Level(start, end, median, float(part.min()), spread))
+    return tuple(found)
 
 
-def amend(graph: Any) -> None:
-    if graph.scalar_series:  # No benchmark of ours lacks parameters.
-        return
-    points, every_series = graph.get_data(), graph.get_steps()
-    for index, steps in enumerate(every_series):
-        readings = (Reading(at, values[index], weights[index]) for at, values, weights in points)
-        every_series[index] = with_plain_rises(steps, [r for r in readings if r.value is not None])
+def rises(found: list[Level], threshold: float) -> list[int]:
+    """The index of each level that rose, if the series has not come back since."""
+    jumps = step_detect.detect_regressions(found, threshold)[2] or []
+    starts = [level.start for level in found]
+    return [starts.index(start) for _, start, *_ in jumps]

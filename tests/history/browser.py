@@ -29,6 +29,43 @@ class Browser:
     def open(self, page):
         self.driver.get("about:blank")
         self.driver.get(f"{self.address}/{page}")
+        self.settle()
+
+    def settle(self):
+        """Waits until a page of ours has drawn the view that its address asks for."""
+        ready = "document.readyState === 'complete' && found[0]?.ariaBusy !== 'true'"
+        self._until(f"return {ready}", "main")
+
+    def click(self, selector, text=""):
+        """The first visible match that holds the text."""
+        script = "const owner = found.find(each => each.innerText.includes(arguments[1]));"
+        script += "owner?.scrollIntoView({block: 'center'}); return owner"
+        self._until(script, selector, text).click()
+        self.settle()
+
+    def choose(self, selector, value):
+        self.all(f"{selector} option[value='{value}']")[0].click()
+        self.settle()
+
+    def press(self, selector, *keys):
+        self.all(selector)[0].send_keys(*keys)
+        self.settle()
+
+    def back(self):
+        address = self.driver.current_url
+        self.driver.back()
+        self._until("return location.href !== arguments[1]", "main", address)
+        self.settle()
+
+    def emulate(self, width=1280, scheme="light"):
+        """A phone lays a page without a viewport tag out at 980 px."""
+        screen = {"width": width, "height": 900, "deviceScaleFactor": 1, "mobile": width < 500}
+        self.driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
+        features = [{"name": "prefers-color-scheme", "value": scheme}]
+        self.driver.execute_cdp_cmd("Emulation.setEmulatedMedia", {"features": features})
+
+    def run(self, script, *arguments):
+        return self.driver.execute_script(script, *arguments)
 
     def all(self, selector):
         return self.driver.find_elements("css selector", selector)
@@ -39,7 +76,7 @@ class Browser:
 
         found = "const found = [...document.querySelectorAll(arguments[0])]"
         found += ".filter(each => each.checkVisibility());"
-        wait = WebDriverWait(self.driver, 30)
+        wait = WebDriverWait(self.driver, 30, poll_frequency=0.05)
         return wait.until(lambda driver: driver.execute_script(found + script, *arguments))
 
     def wait_for(self, selector):

@@ -8,6 +8,7 @@ import shutil
 import pytest
 import torch
 
+from history import units
 from tests.history.project import Project
 
 pytestmark = pytest.mark.slow
@@ -37,9 +38,11 @@ def test_make_bench_measures_and_publishes(project):
     assert set(values["PortableCpu.track_within_tolerance"]) == {1}
     assert set(values["layout.PortableCpu.track_within_tolerance"]) == {1}
     assert all(math.isfinite(value) and value > 0 for row in values.values() for value in row)
-    for name in ("PortableCpu.track_error", "PortableCpu.track_damped_wall_ratio"):
+    for track, unit in (("track_error", "1 + ULP"), ("track_damped_wall_ratio", "ratio^0.25")):
+        name = f"PortableCpu.{track}"
+        real = [units.of(unit).real(value) for value in values[name]]
         graphs = project.root.glob(f".asv/html/graphs/*/**/torch-*/**/activation.{name}.json")
-        assert json.loads(next(graphs).read_text())[0][1] == pytest.approx(values[name])
+        assert json.loads(next(graphs).read_text())[0][1] == pytest.approx(real, rel=1e-4)
     assert not list(project.root.glob(".*/**/site-packages/torch"))
 
 

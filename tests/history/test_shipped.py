@@ -74,13 +74,11 @@ def test_a_fresh_clone_shows_them_and_a_users_run_leaves_them_alone(tmp_path):
     html = project.root / ".asv" / "html"
     with browsing(html) as browser:
         browser.open("")
-        assert browser.all("h2")[0].text == "NVIDIA H100 80GB HBM3"
-        assert len(browser.all("[data-family]")) == 5
-        points = browser.all("[data-family=activation] .trend:first-of-type circle")
-        assert len(points) == len(FILES)
+        assert any("NVIDIA H100 80GB HBM3" in each.text for each in browser.all(".facts"))
         cards = [card.text for card in browser.all("[data-family]")]
-        assert all("Speed-up over the best peer" in text for text in cards)
-        browser.all("[data-family=codec] .trend")[0].click()
+        assert sum("Speed-up over the best peer" in text for text in cards) >= 5
+        browser.click("[data-family=codec] a", "Error")
+        browser.click("#charts a", "asv's graph")
         browser.wait_for("#main-graph canvas")
         assert browser.errors() == []
 
