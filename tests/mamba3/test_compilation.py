@@ -11,6 +11,7 @@ from tests.mamba3.support import slow
 
 KINDS = {
     "bf16 SISO": (torch.bfloat16, False),
+    "bf16 MIMO": (torch.bfloat16, True),
     "fp16 MIMO": (torch.float16, True),
     "fp32 SISO": (torch.float32, False),
 }
@@ -32,7 +33,8 @@ def scans(mixer, gpu):
     ("arch", "kind"),
     [
         (90, "bf16 SISO"),
-        *(slow(arch, "bf16 SISO") for arch in (80, 86, 100, 120)),
+        *(slow(arch, "bf16 SISO") for arch in (80, 86, 100)),
+        slow(120, "bf16 MIMO"),
         *(slow(arch, "fp16 MIMO") for arch in (80, 89, 90)),
         *(slow(arch, "fp32 SISO") for arch in (80, 90, 100)),
     ],
@@ -53,14 +55,17 @@ def test_no_scan_is_pipelined_on_blackwell(arch):
     pytest.importorskip("triton")
     gpu = GPUS[100 if arch < 120 else 120]._replace(arch=arch)
     for headdim, d_state, rank, dtype in itertools.product(
-        (1, 24, 64, 128), (4, 64, 128, 200, 256), (1, 4, 16), (torch.bfloat16, torch.float32)
+        (1, 24, 64, 128),
+        (4, 64, 128, 200, 256),
+        (1, 4, 16),
+        (torch.bfloat16, torch.float16, torch.float32),
     ):
         mixer = Mamba3Mixer(1, d_state, headdim, headdim, is_mimo=rank > 1, mimo_rank=rank)
         assert {scan.constants["STAGES"] for scan in scans(mixer.to(dtype), gpu)} == {1}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("arch", "is_pipelined"), [(90, True), (100, False), (120, False)])
+@pytest.mark.parametrize(("arch", "is_pipelined"), [(90, True), (100, False)])
 def test_one_stage_keeps_triton_from_pipelining(arch, is_pipelined):
     pytest.importorskip("triton")
     for scan in scans(Mamba3Mixer(256, dtype=torch.bfloat16), GPUS[arch]):

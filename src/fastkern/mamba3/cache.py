@@ -16,21 +16,22 @@ Rows = int | slice | Sequence[int] | Tensor
 class Mamba3Cache:
     """The state of a batch of sequences in one `Mamba3Mixer`, from a prefill or `empty_cache`.
 
-    Iterating over it gives its four tensors, in `mamba-ssm`'s order. `cache[rows]` returns a copy
-    of those batch rows, and `cache[rows] = other` replaces them; `rows` is an int, a slice, a list
-    or a tensor. A row that does not exist raises IndexError.
+    Iterating over it gives its four tensors, in `mamba-ssm`'s order.
+
+    Attributes:
+        angle: fp32 `(batch, heads, angles)`: the rotation so far, in [0, 2π].
+        ssm: fp32 `(batch, heads, headdim, d_state)`.
+        k: `(batch, rank, heads, d_state)`: the last token's keys, in the mixer's dtype.
+        v: `(batch, heads, headdim)`: the last token's values, in the mixer's dtype.
     """
 
     angle: Tensor
-    """fp32 `(batch, heads, angles)`, in [0, 2π]."""
     ssm: Tensor
-    """fp32 `(batch, heads, headdim, d_state)`."""
     k: Tensor
-    """`(batch, rank, heads, d_state)`: the last token's keys, in the mixer's dtype."""
     v: Tensor
-    """`(batch, heads, headdim)`: the last token's values, in the mixer's dtype."""
 
     def __iter__(self) -> Iterator[Tensor]:
+        """Yields `angle`, `ssm`, `k` and `v`."""
         return iter((self.angle, self.ssm, self.k, self.v))
 
     def clone(self) -> Mamba3Cache:
@@ -38,10 +39,29 @@ class Mamba3Cache:
         return Mamba3Cache(*(t.clone(memory_format=torch.contiguous_format) for t in self))
 
     def __getitem__(self, rows: Rows) -> Mamba3Cache:
+        """Returns a cache with copies of some batch rows.
+
+        Args:
+            rows: An int, a slice, a list of ints, or a tensor of indices or bools.
+
+        Raises:
+            IndexError: For a row that does not exist.
+        """
         index = self._index(rows)
         return Mamba3Cache(*(tensor[index].contiguous() for tensor in self))
 
     def __setitem__(self, rows: Rows, other: Mamba3Cache) -> None:
+        """Overwrites some batch rows in place.
+
+        Args:
+            rows: An int, a slice, a list of ints, or a tensor of indices or bools.
+            other: A cache of the same layer sizes, with one row for each of `rows`.
+
+        Raises:
+            IndexError: For a row that does not exist.
+            TypeError: If `other` is no `Mamba3Cache`.
+            ValueError: If `other` has other shapes.
+        """
         index = self._index(rows)
         if not isinstance(other, Mamba3Cache):
             raise TypeError(f"the new rows must be a Mamba3Cache, got {type(other).__name__}")

@@ -248,9 +248,8 @@ class Mamba3Mixer(nn.Module):
         self, projected: Tensor, offsets: Tensor | None, state: State[Tensor] | None
     ) -> tuple[Tensor, ...]:
         """What goes into the output projection, and the new cache's tensors."""
-        call = ops.PREFILL.traced if is_dynamo_compiling() else ops.PREFILL.eager
         given = _NO_STATE if state is None else state
-        results: tuple[Tensor, ...] = call(None, *self._layer(), projected, offsets, *given)
+        results: tuple[Tensor, ...] = ops.PREFILL(*self._layer(), projected, offsets, *given)
         return results
 
     def _layer(self) -> tuple[Any, ...]:

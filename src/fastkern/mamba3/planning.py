@@ -96,8 +96,9 @@ class Chunking(NamedTuple):
     scan_warps: int
 
 
-def chunking(gpu: Gpu, config: Config, itemsize: int) -> Chunking:
+def chunking(gpu: Gpu, config: Config, dtype: torch.dtype) -> Chunking:
     """Sized so that a chunk and the state fit the registers. fp32 takes three products for one."""
+    itemsize = dtype.itemsize
     rows = min(max(2**13 // (config.pair_block * itemsize), 16), 128 // itemsize)
     channels = min(config.head_block, max(2**14 // (config.pair_block * itemsize**2), 16), 64)
     if gpu.arch != 90:
@@ -109,6 +110,9 @@ def chunking(gpu: Gpu, config: Config, itemsize: int) -> Chunking:
         # There Triton miscompiles a pipelined loop whose accumulator is rescaled and also feeds
         # another dot, as the scan's state does: github.com/triton-lang/triton/pull/10993.
         stages = 1
+        if config.is_mimo or dtype != torch.bfloat16:
+            # With more rows, the usual sizes spill there. This is not tuned for speed.
+            rows = 16
     return Chunking(rows, channels, stages, 4 if config.pair_block <= 64 else 8)
 
 
@@ -162,7 +166,7 @@ def prefill(gpu: Gpu, out: PrefillOutputs[Operand], inputs: PrefillInputs[Operan
     from fastkern.mamba3.kernels import coefficients, gate, prepare, scan
 
     config, dtype = Config.of(inputs.layer), inputs.projected.dtype
-    rows, channels, stages, scan_warps = chunking(gpu, config, dtype.itemsize)
+    rows, channels, stages, scan_warps = chunking(gpu, config, dtype)
     parts, tokens = config.head_block // channels, rows // config.rank_block
     sequences, length = out.ssm.shape[0], inputs.projected.shape[1]
     offsets = inputs.cu_seqlens

@@ -73,6 +73,10 @@ class NeuronMamba3Mixer(Mamba3Mixer):
     def to(self, *arguments: Any, **options: Any) -> Self:
         """Moves or casts the parameters as `nn.Module.to` does, and returns the mixer.
 
+        Args:
+            *arguments: A device, a dtype, or both.
+            **options: The keywords of `nn.Module.to`.
+
         Raises:
             ImportError: For a Neuron device without AWS's SDK.
         """
@@ -86,7 +90,13 @@ class NeuronMamba3Mixer(Mamba3Mixer):
         cu_seqlens: Tensor | None = None,
         **aliases: Any,
     ) -> tuple[Tensor, Mamba3Cache]:
-        """Mixes `(batch, length, d_model)`, with the arguments of `Mamba3Mixer.forward`.
+        """Mixes whole sequences, as `Mamba3Mixer.forward` does.
+
+        Args:
+            u: `(batch, length, d_model)` in the mixer's dtype.
+            cache: The state after these sequences' earlier tokens. It stays as it is.
+            cu_seqlens: int32 or int64 offsets from 0 up to `length`, for a row of packed sequences.
+            **aliases: `mamba-ssm`'s `seq_idx`, which has no effect, and `inference_params=None`.
 
         Returns:
             The output, with the shape of `u`, and a new cache after the last token.
@@ -102,7 +112,11 @@ class NeuronMamba3Mixer(Mamba3Mixer):
         return super().forward(u, cache, cu_seqlens, **aliases)
 
     def warmup(self, batch: Sequence[int] = (1,), length: Sequence[int] = (1,)) -> None:
-        """Compiles the CUDA kernels for these numbers of sequences and tokens.
+        """Compiles the CUDA kernels ahead of time, as `Mamba3Mixer.warmup` does.
+
+        Args:
+            batch: The numbers of sequences to expect.
+            length: The numbers of tokens to expect.
 
         Raises:
             NotImplementedError: On Neuron, whose own compiler builds each shape at its first call.
