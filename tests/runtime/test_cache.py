@@ -83,9 +83,9 @@ def test_a_read_only_cache_serves_what_it_holds(monkeypatch):
     ("arch", "newest", "target"),
     [
         (90, 120, (90, False)),
-        (103, 120, (101, False)),
+        (103, 120, (100, False)),
         (121, 120, (120, False)),
-        (110, 120, (101, True)),
+        (110, 120, (100, True)),
         (120, 90, (90, True)),
     ],
 )

@@ -24,7 +24,7 @@ def _call(name: str, *arguments: Any) -> list[Any]:
     status, *results = getattr(nvrtc, name)(*arguments)
     if status:
         raise RuntimeError(f"{name} failed with {status.name}")
-    return results
+    return list(results)
 
 
 @functools.cache
@@ -33,8 +33,8 @@ def supported_archs() -> tuple[int, ...]:
 
 
 def nearest_target(arch: int, supported: Iterable[int]) -> Target:
-    """A cubin runs on the later GPUs of its major version, and PTX on all later ones."""
-    nearest = max(each for each in supported if each <= arch)
+    """A cubin for x.0 runs on all GPUs x.y, and PTX on all later ones. Others may be Tegra's."""
+    nearest = max(each for each in supported if each == arch or (each < arch and each % 10 == 0))
     return Target(nearest, is_ptx=nearest // 10 != arch // 10)
 
 
