@@ -69,7 +69,10 @@ def test_vllms_defaults(x, given):
 
 @pytest.mark.unsanitized
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_keywords_under_torch_compile(x, mode):
+@pytest.mark.parametrize(
+    "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+)
+def test_keywords_under_torch_compile(x, mode, compiler):
     def layer(x):
         out = x.new_empty(4, 16)
         torch.ops.fastkern.silu_and_mul(result=out, input=x)
@@ -77,7 +80,7 @@ def test_keywords_under_torch_compile(x, mode):
 
     torch.compiler.reset()
     with mode():
-        for result in torch.compile(layer, fullgraph=True, backend="aot_eager")(x):
+        for result in torch.compile(layer, fullgraph=True, backend=compiler)(x):
             assert_right("silu_and_mul", result, (x,))
 
 

@@ -50,7 +50,7 @@ def test_opcheck(x, op, monkeypatch):
             torch, "allclose", lambda a, b, **kw: allclose(a.float(), b.float(), **kw)
         )
     out = torch.zeros_like(blank_out(op, x))
-    verdicts = torch.library.opcheck(getattr(torch.ops.fastkern, op).default, (out, *inputs))
+    verdicts = torch.library.opcheck(getattr(torch.ops.fastkern, op), (out, *inputs))
     assert set(verdicts.values()) == {"SUCCESS"}
     x.requires_grad_(op != QUANT)  # opcheck sums the output, and fp8 has no sum.
     verdicts = torch.library.opcheck(getattr(torch.ops.fastkern, f"{op}_functional"), inputs)

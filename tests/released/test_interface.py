@@ -65,6 +65,8 @@ def test_a_name_takes_its_released_arguments(name):
 
 @pytest.mark.parametrize("name", RELEASED["operators"])
 def test_an_operator_that_exported_programs_may_hold(name):
+    # `torch.library.opcheck` takes a name only if it has one overload.
+    assert getattr(torch.ops.fastkern, name).overloads() == ["default"]
     arguments = getattr(torch.ops.fastkern, name).default._schema.arguments
     assert [argument.name for argument in arguments] == RELEASED["operators"][name].split()
 

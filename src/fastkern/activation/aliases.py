@@ -9,8 +9,6 @@ from torch import Tensor
 
 from fastkern.runtime.op import Op
 
-_LIBRARY = torch.library.Library("fastkern", "FRAGMENT")
-
 
 def resolve(
     x: Tensor | None,
@@ -29,22 +27,22 @@ def resolve(
     return x if input is None else input, out if result is None else result
 
 
-def define_vllm_overload(op: Op, out: str = "out", **defaults: float) -> None:
-    """Lets `torch.ops.fastkern.<name>` take `input`, vLLM's name for `out`, and its defaults.
+def accept_vllm_keywords(op: Op, **defaults: float) -> None:
+    """Lets `torch.ops.fastkern.<name>` take `input`, `result` and vLLM's defaults.
 
-    The default overload keeps its own names, which exported programs hold.
+    Its schema keeps its own names, which exported programs hold. A second overload would not do,
+    because `torch.library.opcheck` refuses a name that has two.
     """
-    parameters = [f"Tensor(a!) {out}", "Tensor input"]
-    for name, kind in list(op.parameters.items())[1:]:
-        default = f"={defaults[name]}" if name in defaults else ""
-        parameters.append(f"{kind.replace('SymFloat', 'float')} {name}{default}")
+    operator, names = getattr(torch.ops.fastkern, op.name), ["out", *op.parameters]
+    base: Any = type(operator)
 
-    def redirect(*given: Any) -> None:
-        # The dispatcher drops trailing arguments that equal their defaults.
-        dropped = list(op.parameters)[len(given) - 1 :]
-        op.traced(*given, *(defaults[name] for name in dropped))
+    def call(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        if keywords or defaults:
+            for alias, name in (("input", "x"), ("result", "out")):
+                if alias in keywords and name not in keywords:
+                    keywords[name] = keywords.pop(alias)
+            absent = (name for name in names[len(arguments) :] if name in defaults)
+            keywords = {name: defaults[name] for name in absent} | keywords
+        return base.__call__(self, *arguments, **keywords)
 
-    overload = f"{op.name}.vllm"
-    schema = f"{overload}({', '.join(parameters)}) -> ()"
-    _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _LIBRARY.impl(overload, redirect, "CompositeImplicitAutograd")
+    operator.__class__ = type(base.__name__, (base,), {"__call__": call})

@@ -33,7 +33,7 @@ _SILU = Op(
     backward=_SILU_BACKWARD,
     batch=_ROWS,
 )
-aliases.define_vllm_overload(_SILU, out="result")
+aliases.accept_vllm_keywords(_SILU)
 
 
 @register(samples.gated, reference.silu_and_mul, max_sizes=_MAX_SIZES)
@@ -85,7 +85,7 @@ _GELU = Op(
     backward=_GELU_BACKWARD,
     batch=_ROWS,
 )
-aliases.define_vllm_overload(_GELU)
+aliases.accept_vllm_keywords(_GELU)
 
 
 @register(samples.gated, reference.gelu_and_mul, max_sizes=_MAX_SIZES)
@@ -137,7 +137,7 @@ _GELU_TANH = Op(
     backward=_GELU_TANH_BACKWARD,
     batch=_ROWS,
 )
-aliases.define_vllm_overload(_GELU_TANH)
+aliases.accept_vllm_keywords(_GELU_TANH)
 
 
 @register(samples.gated, reference.gelu_tanh_and_mul, max_sizes=_MAX_SIZES)
@@ -189,7 +189,7 @@ _GELU_QUICK = Op(
     backward=_GELU_QUICK_BACKWARD,
     batch=_ROWS,
 )
-aliases.define_vllm_overload(_GELU_QUICK)
+aliases.accept_vllm_keywords(_GELU_QUICK)
 
 
 @register(samples.ungated, reference.gelu_quick, max_sizes=_MAX_SIZES)
@@ -231,7 +231,7 @@ _SILU_QUANT = Op(
     planning.silu_and_mul_quant,
     batch=_ROWS,
 )
-aliases.define_vllm_overload(_SILU_QUANT, out="result")
+aliases.accept_vllm_keywords(_SILU_QUANT)
 
 
 @register(samples.silu_and_mul_quant, reference.silu_and_mul_quant, max_sizes=_MAX_SIZES)
@@ -287,7 +287,7 @@ _MUL_SILU = Op(
     backward=_MUL_SILU_BACKWARD,
     batch=_ROWS,
 )
-aliases.define_vllm_overload(_MUL_SILU)
+aliases.accept_vllm_keywords(_MUL_SILU)
 
 
 @register(samples.gated, reference.mul_and_silu, max_sizes=_MAX_SIZES)
@@ -339,7 +339,7 @@ _FATRELU = Op(
     backward=_FATRELU_BACKWARD,
     batch=_ROWS,
 )
-aliases.define_vllm_overload(_FATRELU)
+aliases.accept_vllm_keywords(_FATRELU)
 
 
 @register(samples.fatrelu_and_mul, reference.fatrelu_and_mul, max_sizes=_MAX_SIZES)
@@ -394,7 +394,7 @@ _SWIGLUOAI = Op(
     backward=_SWIGLUOAI_BACKWARD,
     batch=_ROWS,
 )
-aliases.define_vllm_overload(_SWIGLUOAI, alpha=1.702, limit=7.0)
+aliases.accept_vllm_keywords(_SWIGLUOAI, alpha=1.702, limit=7.0)
 
 
 @register(samples.swigluoai_and_mul, reference.swigluoai_and_mul, max_sizes=_MAX_SIZES)
