@@ -3,12 +3,13 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 
 from fastkern import __main__ as self_check
-from fastkern import activation
+from fastkern.runtime import registry
 from tests.history.project import Project
 
 
@@ -17,6 +18,7 @@ def pip(*arguments):
     subprocess.run([sys.executable, "-m", "pip", *arguments, *options], check=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_an_install_holds_every_file_and_runs_every_family(tmp_path, origin):
     project, site = Project(tmp_path), tmp_path / "site"
@@ -40,8 +42,9 @@ def test_an_install_holds_every_file_and_runs_every_family(tmp_path, origin):
 
 def test_the_self_check_names_an_op_that_fails(monkeypatch, capsys):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
-    monkeypatch.setattr(activation, "gelu_quick", lambda x: x * x.itemsize)
-    monkeypatch.setattr(activation, "silu_and_mul", lambda x: 1 / 0)
+    faults = {"activation.gelu_quick": lambda x: 2 * x, "activation.silu_and_mul": lambda x: 1 / 0}
+    entries = [replace(e, function=faults.get(e.name, e.function)) for e in registry.entries()]
+    monkeypatch.setattr(registry, "entries", lambda: entries)
     assert self_check.main() == 1
     failed = [line.split()[0] for line in capsys.readouterr().out.splitlines() if "FAILED" in line]
     assert failed == ["activation.silu_and_mul", "activation.gelu_quick"]

@@ -1,150 +1,112 @@
-"""Every op's kernels on random shapes, strides, alignments and dtypes, against its reference.
+"""Every registered op's kernels on random shapes, strides, alignments and dtypes.
 
-FASTKERN_EXAMPLES sets how many seeds each op gets.
+FASTKERN_EXAMPLES sets how many seeds each op gets. All but the first are slow.
 """
 
 import os
 import random
+import re
+from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
-from fastkern import activation, codec, layout, pruning
-from tests.backends import BACKENDS, ops_interpreted
-from tests.codec.support import packed
-from tests.layout import support as layout_support
-from tests.mamba3.support import decoded, make
+import fastkern
+from fastkern.runtime import registry
+from tests.backends import BACKENDS, interpreter, ops_interpreted
 
-SEEDS = range(int(os.environ.get("FASTKERN_EXAMPLES", "4")))
-FLOATS = [torch.float16, torch.bfloat16, torch.float32]
+COUNT = int(os.environ.get("FASTKERN_EXAMPLES", "4"))
+SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, COUNT))]
+every_entry = pytest.mark.parametrize("entry", registry.entries(), ids=lambda entry: entry.name)
 
 
 class Draws(random.Random):
-    def size(self, most):
+    def size(self, limit):
         """Small and round sizes are as likely as any others."""
-        power = 1 << self.randrange(most.bit_length())
-        return self.choice([power, self.randint(1, power), self.randint(1, most)])
+        power = 1 << self.randrange(limit.bit_length())
+        return self.choice([power, self.randint(1, power), self.randint(1, limit)])
 
-    def scattered(self, values):
-        """The same values, with random gaps, alignment and order of axes."""
+    def sizes(self, entry):
+        drawn = {}
+        for name, default in entry.sizes.items():
+            if isinstance(default, bool):
+                drawn[name] = self.random() < 0.5
+            elif isinstance(default, int):
+                drawn[name] = self.size(entry.max_sizes.get(name, 2 * default))
+        return drawn
+
+
+class Scattered(registry.TensorFactory):
+    """Makes the same values as its base, with random gaps, alignments and orders of axes."""
+
+    def __init__(self, dtype, device, seed, draws):
+        super().__init__(dtype, device, seed)
+        self.draws = draws
+
+    def place(self, tensor):
+        draws, values = self.draws, super().place(tensor)
         order = list(range(values.ndim))
-        if self.random() < 0.3:
-            self.shuffle(order)
-        strides, step = [0] * values.ndim, self.choice([1, 1, 1, 2])
+        if draws.random() < 0.3:
+            draws.shuffle(order)
+        strides, stride = [0] * values.ndim, draws.choice([1, 1, 1, 2])
         for axis in reversed(order):
-            strides[axis], step = step, step * values.shape[axis] + self.choice([0, 0, 1, 8])
-        start = self.choice([0, 0, 1, 2, 4])
-        return values.new_zeros(start + step).as_strided(values.shape, strides, start).copy_(values)
+            strides[axis], stride = stride, stride * values.shape[axis] + draws.choice([0, 0, 1, 8])
+        start = draws.choice([0, 0, 1, 2, 4])
+        buffer = values.new_zeros(start + stride)
+        return buffer.as_strided(values.shape, strides, start).copy_(values)
 
 
-def normal(dtype):
-    return lambda *shape: torch.randn(shape).to(dtype)
+def results(entry, make, sizes, with_gradient):
+    """The outputs, and perhaps the gradient of the first input."""
+    arguments = entry.arguments(make, **sizes)
+    with torch.set_grad_enabled(with_gradient):
+        if with_gradient:
+            arguments[0].requires_grad_()
+        found = [t for t in tree_leaves(entry.function(*arguments)) if torch.is_tensor(t)]
+        if with_gradient:
+            weights = make.normal(*found[0].shape).to(found[0].dtype)
+            found += torch.autograd.grad(found[0], arguments[0], weights)
+    return [tensor.detach().cpu() for tensor in found]
 
 
-def gated(name):
-    def draw(d, dtype):
-        x = normal(dtype)(d.size(4), d.size(5), 2 * d.size(300))
-        return getattr(activation, name), (x, torch.ones(1)) if "quant" in name else (x,)
-
-    return draw
+def has_backward_kernel(entry):
+    return hasattr(torch.ops.fastkern, f"{entry.name.split('.')[1]}_backward_functional")
 
 
-def moved(name):
-    def draw(d, dtype):
-        size = d.size(2), 4 * d.size(6), d.size(4), 2 * d.size(5), 2 * d.size(12)
-        return getattr(layout, name), layout_support.arguments(name, size, normal(dtype))
-
-    return draw
-
-
-def linear(d, dtype):
-    dtype, rows, columns = FLOATS[FLOATS.index(dtype) % 2], d.size(70), d.size(2500)
-    weight = packed(rows, columns, d.randint(2, 4), "cpu")
-    layer = codec.QuantizedLinear(weight, d.choice([None, torch.randn(rows)]), dtype)
-    return lambda x: layer.to(x.device)(x), (normal(dtype)(d.size(3), d.size(40), columns),)
-
-
-def rank(d, dtype):
-    inner, batch = d.size(30), d.size(3)
-    left, right = (torch.randint(-2, 3, (batch, d.size(50), inner)) for _ in range(2))
-    return pruning.sketch_rank, ((left @ right.mT).to(dtype),)
-
-
-def scores(d, dtype):
-    batch, patches, width = d.size(3), d.size(30), d.size(400)
-    tokens = (normal(dtype)(batch, count, width) for count in (patches, d.size(12)))
-    return pruning.sparse_vision_attn, (*tokens, torch.randint(patches, (batch, d.size(12))))
-
-
-def pruned(d, dtype):
-    batch, tokens, texts = d.size(2), d.size(60), d.size(20)
-    options = {f"{name}_fraction": d.random() for name in ("prune", "recycle", "center")}
-    options["neighbors"] = d.size(8)
-    attention, raters = torch.rand(batch, texts, tokens), torch.rand(batch, texts) < 0.6
-    arguments = normal(dtype)(batch, tokens, d.size(50)), attention, raters
-    return lambda *tensors: pruning.prune_visual_tokens(*tensors, **options), arguments
-
-
-def packing(d, dtype):
-    width = d.size(100)
-    rows = [normal(dtype)(d.size(20) - 1, width) for _ in range(d.size(20))]
-    return lambda *tensors: pruning.pack_varlen_batch(tensors), rows
-
-
-def mixed(d, dtype):
-    headdim, groups = d.size(128), d.size(2)
-    config = {"d_model": headdim * groups, "expand": d.size(2), "headdim": headdim}
-    config |= {"d_state": 2 + 2 * d.size(127), "ngroups": groups, "mimo_rank": d.size(5)}
-    config |= {name: d.random() < 0.5 for name in ("is_mimo", "is_outproj_norm")}
-    mixer = make(config | {"rope_fraction": d.choice([0.5, 1])}, "cpu", dtype)
-
-    def call(*pieces):
-        first, cache = mixer.to(pieces[0].device)(pieces[0])
-        second, cache = mixer(pieces[1], cache)
-        third, cache = decoded(mixer, pieces[2], cache)
-        return torch.cat([first, second, third], 1), cache.ssm
-
-    batch = d.size(2)
-    return call, [normal(dtype)(batch, d.size(most), mixer.d_model) for most in (40, 20, 2)]
-
-
-GATED = "silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul", "gelu_quick", "silu_and_mul_quant"
-OPS = {name: gated(name) for name in GATED} | {n: moved(n) for n in layout_support.DEFINITIONS}
-OPS |= {
-    "decode": lambda d, _: (codec.decode, packed(d.size(9), 2048, d.randint(2, 4), "cpu")[:3]),
-    "fwht": lambda d, dtype: (
-        codec.fwht,
-        [normal(dtype)(d.size(3), d.size(4), 2 ** d.randint(0, 13))],
-    ),
-    "QuantizedLinear": linear,
-    "sketch_rank": rank,
-    "sparse_vision_attn": scores,
-    "prune_visual_tokens": pruned,
-    "pack_varlen_batch": packing,
-    "Mamba3Mixer": mixed,
-}
-
-
-def results(function, arguments, prepare):
-    found = function(*(prepare(value) if torch.is_tensor(value) else value for value in arguments))
-    return [tensor.cpu() for tensor in (found if isinstance(found, tuple) else [found])]
-
-
-@pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("op", OPS)
-@pytest.mark.parametrize("backend", BACKENDS[1:])
-@torch.no_grad()
-def test_kernel_matches_reference(backend, op, seed):
-    torch.manual_seed(seed)
-    draws, device = Draws(f"{op} {seed}"), "cuda" if backend == "cuda" else "cpu"
-    dtype = draws.choice(FLOATS)
-    function, arguments = OPS[op](draws, dtype)
-    wanted = results(function, arguments, torch.clone)
-    with ops_interpreted(backend == "interpreter"):
-        found = results(function, arguments, lambda tensor: draws.scattered(tensor.to(device)))
+def assert_matches_the_portable_path(entry, found, wanted):
     for ours, exact in zip(found, wanted, strict=True):
         assert (ours.shape, ours.dtype) == (exact.shape, exact.dtype)
         rounding = torch.finfo(wanted[0].dtype).eps if exact.is_floating_point() else 0
-        allowed = 0 if op in layout_support.DEFINITIONS or not rounding else max(rounding, 1e-5)
+        allowed = 0 if entry.exact or not rounding else max(rounding, 1e-5)
         error = (ours.double() - exact.double()).norm()
         assert error <= 2 * allowed * exact.double().norm()
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@every_entry
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+def test_kernel_matches_reference(backend, entry, seed):
+    draws, device = Draws(f"{entry.name} {seed}"), "cuda" if backend == "cuda" else "cpu"
+    dtype, call = draws.choice(entry.dtypes), (draws.sizes(entry), has_backward_kernel(entry))
+    wanted = results(entry, registry.TensorFactory(dtype, "cpu", seed), *call)
+    with ops_interpreted(backend == "interpreter"):
+        found = results(entry, Scattered(dtype, device, seed, draws), *call)
+    assert_matches_the_portable_path(entry, found, wanted)
+
+
+@pytest.mark.parametrize("family", sorted({each.name.split(".")[0] for each in registry.entries()}))
+def test_the_samples_simulate_every_kernel(family):
+    folder, simulated = Path(fastkern.__file__).with_name(family), set()
+    for entry in registry.entries():
+        for sizes in ({}, *entry.other_sizes) if entry.name.startswith(f"{family}.") else ():
+            call = sizes, has_backward_kernel(entry)
+            wanted = results(entry, registry.TensorFactory(entry.dtypes[0], "cpu"), *call)
+            with interpreter().every_op() as launched:
+                found = results(entry, registry.TensorFactory(entry.dtypes[0], "cpu"), *call)
+            assert launched, entry.name
+            assert_matches_the_portable_path(entry, found, wanted)
+            simulated |= {launch.name for launch in launched}
+    sources = "".join(path.read_text() for path in folder.rglob("*.py"))
+    triton = re.findall(r"@triton.jit\ndef (\w+_kernel)\(", sources)
+    assert simulated == {*triton, *(path.name for path in folder.rglob("*.cu"))}

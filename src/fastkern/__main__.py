@@ -5,16 +5,15 @@ from __future__ import annotations
 import copy
 import platform
 import sys
-from collections.abc import Callable
-from functools import partial
 from importlib import metadata
 from typing import Any
 
 import torch
+from tabulate import tabulate
 from torch import Tensor
+from tqdm.auto import tqdm
 
-from fastkern._trials import Trial, trials
-from fastkern.runtime import native
+from fastkern.runtime import native, registry
 
 _MAX_ERROR = 0.01
 
@@ -26,23 +25,26 @@ def _version(package: str) -> str:
         return "not installed"
 
 
-def _run(call: Callable[..., Any], arguments: tuple[Any, ...], device: str, widen: bool) -> Tensor:
-    def prepared(value: Any) -> Any:
-        if not isinstance(value, Tensor | torch.nn.Module):
-            return value
-        value = copy.deepcopy(value).to(device)
-        is_real = not isinstance(value, Tensor) or value.is_floating_point()
-        return value.double() if widen and is_real else value
+def _in_float64(value: Any) -> Any:
+    """A copy on the CPU."""
+    if isinstance(value, list):
+        return [_in_float64(item) for item in value]
+    if not isinstance(value, Tensor | torch.nn.Module):
+        return value
+    value = copy.deepcopy(value).cpu()
+    return value if isinstance(value, Tensor) and not value.is_floating_point() else value.double()
 
-    result = call(*map(prepared, arguments))
+
+def _first(result: Any) -> Tensor:
     first: Tensor = result[0] if isinstance(result, tuple) else result
     return first
 
 
-def _outcome(trial: Trial, device: str) -> tuple[str, float]:
+def _outcome(entry: registry.Entry, device: str) -> tuple[str, float]:
     """The path that the op took, and its error."""
-    found = _run(trial.call, trial.arguments, device, widen=False)
-    wanted = _run(trial.reference, trial.arguments, "cpu", widen=True).double()
+    arguments = entry.arguments(registry.TensorFactory(entry.dtypes[0], device))
+    wanted = _first(entry.reference(*map(_in_float64, arguments))).double()
+    found = _first(entry.function(*arguments))
     path = "portable"
     if found.is_cuda:
         path = f"CUDA kernel, {'C++' if native.module() else 'Python'} launcher"
@@ -51,23 +53,21 @@ def _outcome(trial: Trial, device: str) -> tuple[str, float]:
 
 @torch.no_grad()
 def main() -> int:
-    torch.manual_seed(0)
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    say = partial(print, flush=True)
     versions = (f"{name} {_version(name)}" for name in ("fastkern", "torch", "triton"))
-    say(*versions, f"Python {platform.python_version()}", sep=", ")
-    say("Device:", torch.cuda.get_device_name() if device == "cuda" else platform.machine())
-    say("Errors are relative L2, of fp16 input against the reference in float64.\n")
-    failures = 0
-    for trial in trials():
+    print(*versions, f"Python {platform.python_version()}", sep=", ")
+    print("Device:", torch.cuda.get_device_name() if device == "cuda" else platform.machine())
+    print("Errors are relative L2, of 16-bit input against the reference in float64.\n", flush=True)
+    rows = []
+    for entry in tqdm(registry.entries(), unit="op", leave=False, disable=None):
         try:
-            path, error = _outcome(trial, device)
+            path, error = _outcome(entry, device)
             verdict = f"{error:.1e}" if error <= _MAX_ERROR else f"{error:.1e} FAILED"
         except Exception as fault:
             path, verdict = "none", f"{type(fault).__name__}: {fault} FAILED"
-        failures += verdict.endswith("FAILED")
-        say(f"{trial.name:44} {path}  {verdict}")
-    return int(failures > 0)
+        rows.append((entry.name, path, verdict))
+    print(tabulate(rows, tablefmt="plain", disable_numparse=True))
+    return int(any(verdict.endswith("FAILED") for _, _, verdict in rows))
 
 
 if __name__ == "__main__":

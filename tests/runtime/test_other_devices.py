@@ -5,22 +5,26 @@ import pytest
 import torch
 
 from fastkern import codec, pruning
-from fastkern._trials import trials
 from fastkern.codec import search
-from fastkern.runtime import autocast
+from fastkern.runtime import autocast, registry
 
 ON_LAZY_TENSORS = """
 import torch._lazy.ts_backend
-from fastkern.__main__ import _run
-from fastkern._trials import trials
+import fastkern
+from fastkern.runtime import registry
+
+def lazy(value):
+    if isinstance(value, list):
+        return [lazy(item) for item in value]
+    return value.to("lazy") if isinstance(value, torch.Tensor | torch.nn.Module) else value
 
 torch._lazy.ts_backend.init()
 torch.set_grad_enabled(False)
-for trial in trials():
+for entry in registry.entries():
     try:
-        _run(trial.call, trial.arguments, "lazy", widen=False)
+        entry.function(*map(lazy, entry.arguments(registry.TensorFactory(entry.dtypes[0], "cpu"))))
     except ValueError as refusal:
-        print(trial.name, refusal)
+        print(entry.name, refusal)
 """
 
 
@@ -28,7 +32,7 @@ def test_every_op_refuses_lazy_tensors():
     run = subprocess.run([sys.executable, "-c", ON_LAZY_TENSORS], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     refusals = run.stdout.splitlines()
-    assert [line.split()[0] for line in refusals] == [trial.name for trial in trials()]
+    assert [line.split()[0] for line in refusals] == [entry.name for entry in registry.entries()]
     assert all(
         line.endswith("must be on a device that runs eagerly, got lazy:0") for line in refusals
     )

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fastkern._trials import trials
+from fastkern.runtime import registry
 
 # These look at their tensors in Python before they call an op.
 UNTRACEABLE = (
@@ -13,16 +13,18 @@ UNTRACEABLE = (
     "QuantizedLinear",
     "Mamba3Mixer",
 )
-TRACEABLE = [trial for trial in trials() if trial.name.split(".")[1] not in UNTRACEABLE]
+TRACEABLE = [entry for entry in registry.entries() if entry.name.split(".")[1] not in UNTRACEABLE]
 
 
-@pytest.mark.parametrize("trial", TRACEABLE, ids=lambda trial: trial.name)
-def test_a_symbolic_trace_records_the_op_and_gives_its_result(trial):
+@pytest.mark.parametrize("entry", TRACEABLE, ids=lambda entry: entry.name)
+def test_a_symbolic_trace_records_the_op_and_gives_its_result(entry):
+    arguments = entry.arguments(registry.TensorFactory(entry.dtypes[0], "cpu"))
+
     def layer(proxies):
-        numbered = enumerate(trial.arguments)
-        return trial.call(*(proxies[i] if torch.is_tensor(each) else each for i, each in numbered))
+        numbered = enumerate(arguments)
+        return entry.function(*(proxies[i] if torch.is_tensor(v) else v for i, v in numbered))
 
     traced = torch.fx.symbolic_trace(layer)
-    op = getattr(torch.ops.fastkern, f"{trial.name.split('.')[1]}_functional").default
+    op = getattr(torch.ops.fastkern, f"{entry.name.split('.')[1]}_functional").default
     assert [node.target for node in traced.graph.nodes].count(op) == 1
-    assert torch.equal(traced(trial.arguments).float(), trial.call(*trial.arguments).float())
+    assert torch.equal(traced(arguments).float(), entry.function(*arguments).float())

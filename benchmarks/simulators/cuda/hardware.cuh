@@ -68,9 +68,9 @@ inline void check(const void* pointer, u64 size, int right) {
     fail(right == 1 ? "a load outside the call's tensors" : "a store outside the output");
 }
 
-inline float round_to(float value, int digits, int least_exponent, float largest) {
+inline float round_to(float value, int digits, int min_exponent, float largest) {
   if (!isfinite(value) || value == 0) return value;
-  const int step = (ilogbf(value) < least_exponent ? least_exponent : ilogbf(value)) - digits;
+  const int step = (ilogbf(value) < min_exponent ? min_exponent : ilogbf(value)) - digits;
   const double rounded = ldexp(nearbyint(ldexp(double(value), -step)), step);
   return fabs(rounded) > largest ? copysignf(INFINITY, value) : float(rounded);
 }
@@ -127,7 +127,7 @@ inline double shuffle_xor(double value, int mask) {
   const auto lanes = emulator::exchange(reinterpret_cast<u32*>(&value), 2);
   return *reinterpret_cast<double*>(lanes[(thread_index() ^ mask) % 32]);
 }
-inline u32 most_in_warp(u32 word) {
+inline u32 max_in_warp(u32 word) {
   const auto lanes = emulator::exchange(&word, 1);
   for (int lane = 0; lane < 32; lane++) word = lanes[lane][0] > word ? lanes[lane][0] : word;
   return word;

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -18,7 +17,6 @@ from fastkern.runtime.batching import Batch
 from fastkern.runtime.op import Op
 from fastkern.runtime.torch_compat import are_transforms_active
 
-_Call = Callable[..., Tensor]
 _VIDEOS = Batch(("x",), core_ndim=4)
 _MAX_SIZES = {"channels": 24, "height": 10, "width": 24}
 _MISALIGNED_ROWS = {"channels": 2, "frames": 3, "height": 53, "width": 53}
@@ -51,7 +49,7 @@ def ndhwc_to_ncdhw(x: Tensor, out: Tensor | None = None) -> Tensor:
         ValueError: For another shape or device, or an `out` that overlaps an input.
         RuntimeError: For `out` while a gradient is needed.
     """
-    call: _Call = _TRANSPOSE.traced if is_dynamo_compiling() else _TRANSPOSE.eager
+    call = _TRANSPOSE.traced if is_dynamo_compiling() else _TRANSPOSE.eager
     return call(out, x)
 
 
@@ -84,7 +82,7 @@ def ndhwc_to_ncdhw_bias(x: Tensor, bias: Tensor, out: Tensor | None = None) -> T
         ValueError: For another shape or device, or an `out` that overlaps an input.
         RuntimeError: For `out` while a gradient is needed.
     """
-    call: _Call = _TRANSPOSE_BIAS.traced if is_dynamo_compiling() else _TRANSPOSE_BIAS.eager
+    call = _TRANSPOSE_BIAS.traced if is_dynamo_compiling() else _TRANSPOSE_BIAS.eager
     return call(out, x, bias)
 
 
@@ -120,7 +118,7 @@ def ndhwc_to_ncdhw_add(x: Tensor, residual: Tensor, out: Tensor | None = None) -
             `residual` itself.
         RuntimeError: For `out` while a gradient is needed.
     """
-    call: _Call = _TRANSPOSE_ADD.traced if is_dynamo_compiling() else _TRANSPOSE_ADD.eager
+    call = _TRANSPOSE_ADD.traced if is_dynamo_compiling() else _TRANSPOSE_ADD.eager
     return call(out, x, residual)
 
 
@@ -161,7 +159,7 @@ def add_bias_ncdhw(x: Tensor, bias: Tensor) -> Tensor:
         TypeError: For another dtype.
         ValueError: For another shape or device, or an `x` that overlaps `bias` or itself.
     """
-    call: _Call = _ADD_BIAS.traced if is_dynamo_compiling() else _ADD_BIAS.eager
+    call = _ADD_BIAS.traced if is_dynamo_compiling() else _ADD_BIAS.eager
     needs_gradient = getattr(x, "requires_grad", False) or getattr(bias, "requires_grad", False)
     if needs_gradient and torch.is_grad_enabled():
         # The backward pass keeps its inputs, so it must not be given the tensor that changes.
@@ -195,7 +193,7 @@ def ncdhw_to_blc(x: Tensor, out: Tensor | None = None) -> Tensor:
         ValueError: For another shape or device, or an `out` that overlaps an input.
         RuntimeError: For `out` while a gradient is needed.
     """
-    call: _Call = _TO_TOKENS.traced if is_dynamo_compiling() else _TO_TOKENS.eager
+    call = _TO_TOKENS.traced if is_dynamo_compiling() else _TO_TOKENS.eager
     return call(out, x)
 
 
@@ -229,7 +227,7 @@ def ncdhw_quantize_fp8_static_ndhwc(x: Tensor, scale: float, out: Tensor | None 
         ValueError: For another shape, device or `scale`, or an `out` that overlaps `x`.
         RuntimeError: For `out` while a gradient is needed.
     """
-    call: _Call = _QUANTIZE.traced if is_dynamo_compiling() else _QUANTIZE.eager
+    call = _QUANTIZE.traced if is_dynamo_compiling() else _QUANTIZE.eager
     return call(out, x, scale)
 
 
@@ -269,7 +267,7 @@ def upsample2x_quantize_fp8_static_nhwc(
         ValueError: For another shape, device or `scale`, or an `out` that overlaps `x`.
         RuntimeError: For `out` while a gradient is needed.
     """
-    call: _Call = _UPSAMPLE.traced if is_dynamo_compiling() else _UPSAMPLE.eager
+    call = _UPSAMPLE.traced if is_dynamo_compiling() else _UPSAMPLE.eager
     return call(out, x, scale)
 
 
@@ -303,7 +301,7 @@ def pack_causal_cache3_nhwc(previous: Tensor, current: Tensor, out: Tensor | Non
         ValueError: For another shape or device, or an `out` that overlaps an input.
         RuntimeError: For `out` while a gradient is needed.
     """
-    call: _Call = _PACK.traced if is_dynamo_compiling() else _PACK.eager
+    call = _PACK.traced if is_dynamo_compiling() else _PACK.eager
     return call(out, previous, current)
 
 
@@ -336,7 +334,7 @@ def update_cache2_ncdhw(cur: Tensor, prev: Tensor, out: Tensor | None = None) ->
         ValueError: For another shape or device, or an `out` that overlaps an input.
         RuntimeError: For `out` while a gradient is needed.
     """
-    call: _Call = _UPDATE_CACHE.traced if is_dynamo_compiling() else _UPDATE_CACHE.eager
+    call = _UPDATE_CACHE.traced if is_dynamo_compiling() else _UPDATE_CACHE.eager
     return call(out, cur, prev)
 
 
@@ -370,7 +368,7 @@ def time_unshuffle2(x: Tensor, out: Tensor | None = None) -> Tensor:
         ValueError: For another shape or device, or an `out` that overlaps an input.
         RuntimeError: For `out` while a gradient is needed.
     """
-    call: _Call = _UNSHUFFLE.traced if is_dynamo_compiling() else _UNSHUFFLE.eager
+    call = _UNSHUFFLE.traced if is_dynamo_compiling() else _UNSHUFFLE.eager
     return call(out, x)
 
 
@@ -429,7 +427,7 @@ def channel_to_space3d(
             overlaps `x`.
         RuntimeError: For `out` while a gradient is needed.
     """
-    call: _Call = _UNFOLD.traced if is_dynamo_compiling() else _UNFOLD.eager
+    call = _UNFOLD.traced if is_dynamo_compiling() else _UNFOLD.eager
     return call(out, x, out_channels, temporal_factor, spatial_factor, repeats, first_chunk)
 
 
@@ -485,5 +483,5 @@ def avg_pool3d_channels(
             overlaps `x`.
         RuntimeError: For `out` while a gradient is needed.
     """
-    call: _Call = _POOL.traced if is_dynamo_compiling() else _POOL.eager
+    call = _POOL.traced if is_dynamo_compiling() else _POOL.eager
     return call(out, x, out_channels, factor_t, factor_s, group_size)

@@ -74,7 +74,8 @@ def on_shards(op: Contract, call: Callable[..., Any], inputs: Sequence[Any]) -> 
     """Calls it on each rank's rows. Any sharding but that of independent axes is undone first."""
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-    mesh = next(t for t in op.tensors(None, inputs).values() if is_distributed(t)).device_mesh
+    tensors: list[Any] = list(op.tensors(None, inputs).values())
+    mesh = next(tensor for tensor in tensors if is_distributed(tensor)).device_mesh
     whole: list[Any] = [Replicate() for _ in range(mesh.ndim)]
     positions, rows = _batched_positions(op, inputs), whole
     leading: tuple[int, ...] = ()
@@ -105,8 +106,7 @@ def on_shards(op: Contract, call: Callable[..., Any], inputs: Sequence[Any]) -> 
     results = op.as_tuple(call(*shards))
     for i, name in enumerate(op.parameters):
         if name in op.written:
-            new = (
-                joined(shards[i]) if i in positions else DTensor.from_local(shards[i], mesh, whole)
-            )
+            own = shards[i]
+            new: Any = joined(own) if i in positions else DTensor.from_local(own, mesh, whole)
             inputs[i].copy_(new if is_distributed(inputs[i]) else new.full_tensor())
     return op.as_result([joined(result) for result in results])

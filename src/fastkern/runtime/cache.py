@@ -25,14 +25,19 @@ def directory() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fastkern"
 
 
+def _remove(folder: Path, owner: int) -> None:
+    # A forked child inherits this handler.
+    if os.getpid() == owner:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
 def temporary_directory(reason: Exception) -> Path:
     """A cache that lasts as long as this process. The first call warns."""
     global _temporary
     with _first_failure:
         if _temporary is None:
-            _temporary, owner = Path(tempfile.mkdtemp(prefix="fastkern-")), os.getpid()
-            folder = _temporary
-            atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, True))
+            _temporary = Path(tempfile.mkdtemp(prefix="fastkern-"))
+            atexit.register(_remove, _temporary, os.getpid())
             warnings.warn(
                 f"fastkern cannot keep compiled kernels ({reason}), so every process compiles "
                 "them anew; set FASTKERN_CACHE_DIR and TRITON_CACHE_DIR to writable folders",

@@ -103,3 +103,4 @@ INLINE i64 locate(i64 index, const i64 (&sizes)[AXES], const i64 (&strides)[AXES
 #define most max
 #define divide_up cdiv
 #define widen upcast
+#define most_in_warp max_in_warp

@@ -84,7 +84,7 @@ INLINE void sync_some() {
 INLINE void sync_warp() { __syncwarp(); }
 INLINE u32 shuffle_word(u32 word, int lane) { return __shfl_sync(~0u, word, lane); }
 INLINE u32 shuffle_word_xor(u32 word, int mask) { return __shfl_xor_sync(~0u, word, mask); }
-INLINE u32 most_in_warp(u32 word) { return __reduce_max_sync(~0u, word); }
+INLINE u32 max_in_warp(u32 word) { return __reduce_max_sync(~0u, word); }
 
 #if CLUSTER_BLOCKS > 1
 // Lets a cluster's blocks write to each other's shared memory, without a barrier's costly fence.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -34,14 +33,14 @@ class Op(Contract):
 
     It takes the arguments of `Contract`. A public function calls `traced(out, *inputs)` under
     Dynamo and `eager(out, *inputs)` otherwise, with None for an absent `out`. Calling the op
-    itself makes that choice, and allocates.
+    itself makes that choice and allocates, and is the way to call one with several outputs.
     """
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.launcher: Launcher | None = None
         # The launcher takes this place at the first CUDA call.
-        self.eager: Callable[..., Any] = self._route
+        self.eager: Callable[..., Tensor] = self._route
         self._operators = registration.register(self)
         self._dynamic_operators = registration.register(self, True) if self.dynamic_floats else None
         self._function = gradients.eager_function(self, self.execute, self._operators.pull_back)
@@ -49,27 +48,27 @@ class Op(Contract):
     def __call__(self, *inputs: Any) -> Any:
         return (self.traced if is_dynamo_compiling() else self.eager)(None, *inputs)
 
-    def traced(self, out: Tensor | None, *inputs: Any) -> Any:
+    def traced(self, out: Tensor | None, *inputs: Any) -> Tensor:
         """Runs the call through PyTorch's dispatcher."""
         if self.backward is Gradient.NONE and routing.needs_gradient(
             self.tensors(out, inputs).values()
         ):
             raise RuntimeError(f"{self.name} has no gradient; call it under torch.no_grad()")
         if batching.is_distributed(inputs):
-            result = batching.on_shards(self, self, inputs)
-            if out is not None:
-                checks.check_no_gradient_needed(self.tensors(out, inputs))
-                checks.check_matches("out", out, checks.Output.like(result))
-            return result if out is None else out.copy_(result)
+            result: Tensor = batching.on_shards(self, self, inputs)
+            if out is None:
+                return result
+            checks.check_no_gradient_needed(self.tensors(out, inputs))
+            checks.check_matches("out", out, checks.Output.like(result))
+            return out.copy_(result)
         operators = self._operators
         if self._dynamic_operators and any(_changes(inputs[i]) for i in self.dynamic_floats):
-            operators, one = (
-                self._dynamic_operators,
-                torch.ones((), dtype=torch.float64, device="cpu"),
-            )
+            operators = self._dynamic_operators
+            one = torch.ones((), dtype=torch.float64, device="cpu")
             inputs = tuple(one * v if i in self.dynamic_floats else v for i, v in enumerate(inputs))
         if out is None:
-            return operators.functional(*inputs)
+            allocated: Tensor = operators.functional(*inputs)
+            return allocated
         if operators.mutating is None:
             raise TypeError(f"{self.name} takes no out, got {type(out).__name__}")
         operators.mutating(out, *inputs)
@@ -190,15 +189,3 @@ def _changes(number: Any) -> bool:
     from torch.fx.experimental.symbolic_shapes import has_static_value
 
     return isinstance(number, float | int) and not has_static_value(number)
-
-
-def define(
-    shapes: ModuleType,
-    reference: ModuleType,
-    plan: Callable[..., Plan],
-    out_may_be: str | None = None,
-    **parameters: str,
-) -> Op:
-    """The op that is named like its planner, as are its check and its reference."""
-    name = plan.__name__
-    return Op(name, parameters, getattr(shapes, name), getattr(reference, name), plan, out_may_be)

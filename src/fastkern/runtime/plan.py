@@ -93,12 +93,16 @@ class Operand(NamedTuple):
             n == 1 or a == b for n, a, b in zip(self.shape, self.strides, dense, strict=True)
         )
 
-    def widest_run(self) -> int:
+    def max_vector_width(self) -> int:
         """How many elements one access along the last axis can take."""
         if self.strides[-1] != 1:
             return 1
         outer = zip(self.shape[:-1], self.strides, strict=False)
         return math.gcd(self.alignment(), self.shape[-1], *(stride for n, stride in outer if n > 1))
+
+    def widest_run(self) -> int:
+        """The released name of `max_vector_width`."""
+        return self.max_vector_width()
 
     def pointer(self, offset: int = 0, vector: int = 1) -> Pointer:
         """Points at element `offset`, which must start an aligned run of `vector` elements."""

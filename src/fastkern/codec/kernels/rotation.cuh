@@ -90,7 +90,7 @@ struct SliceRotation {
   }
 
   INLINE void post_peak(u32 peak) {
-    peak = most_in_warp(peak);
+    peak = max_in_warp(peak);
     if (lane_index() == 0) peaks[warp_index() % 4] = peak;
   }
   INLINE u32 peak() const { return max(max(peaks[0], peaks[1]), max(peaks[2], peaks[3])); }

@@ -13,7 +13,9 @@ _TRANSPOSE_BYTES = 32 * 36 * 4
 
 def decode(gpu: Gpu, out: Operand, codebooks: Operand, indices: Operand, scales: Operand) -> Plan:
     tiles = out.shape[0] // _DECODE_TILE
-    is_dense = out.widest_run() == codebooks.widest_run() == D_SUB and indices.strides[1] == 1
+    is_dense = (
+        out.max_vector_width() == codebooks.max_vector_width() == D_SUB and indices.strides[1] == 1
+    )
     shared = SharedCodebooks.fitting(gpu, codebooks.shape[0])
     launch = Launch(
         KERNELS / "decode.cu",
@@ -50,7 +52,7 @@ def dequantize(
 ) -> Plan:
     weight = Weight(codebooks, indices, scales, row_scales, signs)
     tiles = weight.rows * cdiv(weight.padded_width, GROUP)
-    is_paired = out.widest_run() > 1
+    is_paired = out.max_vector_width() > 1
     # Single stores need more registers than twelve warps leave.
     warps = 12 if is_paired else 8
     shared = SharedCodebooks.fitting(gpu, weight.stages, warps * _TRANSPOSE_BYTES)

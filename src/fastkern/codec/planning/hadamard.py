@@ -56,7 +56,7 @@ def fwht(gpu: Gpu, out: Operand, x: Operand, scale: float) -> Plan:
     rows = indexing.leading_axes(x.shape, out.strides, x.strides)
 
     def launch(config: Config) -> Launch:
-        vector_width = min(out.widest_run(), x.widest_run(), config.values_per_thread)
+        vector_width = min(out.max_vector_width(), x.max_vector_width(), config.values_per_thread)
         spans_warps = width // config.blocks_per_row > 32 * config.values_per_thread
         return Launch(
             KERNELS / "fwht.cu",

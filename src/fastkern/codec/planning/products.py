@@ -85,7 +85,7 @@ def _lookup(gpu: Gpu, product: _Product) -> Launch:
         arguments=product.arguments(),
         constants={
             "Real": product.x.dtype,
-            "DENSE": product.x.widest_run() == D_SUB,
+            "DENSE": product.x.max_vector_width() == D_SUB,
             "STAGES": weight.stages,
             "WHOLE": weight.padded_width % _CHUNK == 0,
             "STRADDLES": weight.padded_width % _SLICE != 0,
@@ -113,7 +113,7 @@ def _rotation(product: _Product, rotated: _Rotated, tile: GatherTile) -> Launch:
             "tokens": product.tokens,
             **indexing.axis_arguments(indexing.leading_axes(x.shape, x.strides), "x"),
         },
-        constants={"Real": x.dtype, "DENSE": x.widest_run() == D_SUB, "WORDS": tile.words},
+        constants={"Real": x.dtype, "DENSE": x.max_vector_width() == D_SUB, "WORDS": tile.words},
         shared_bytes=_ROTATION_BYTES,
     )
 

@@ -117,10 +117,10 @@ INLINE int rank_of(Shared& shared, const Workspace& work, double rtol) {
   FOR(round, 2) {
     width /= THREADS;
     const bool is_below = count_above(work, largest + width * thread_index(), peak);
-    const u32 highest = most_in_warp(is_below ? thread_index() : 0);
+    const u32 highest = max_in_warp(is_below ? thread_index() : 0);
     if (lane_index() == 0) shared.counts[round][warp_index()] = highest;
     sync_block();
-    largest += width * most_in_warp(shared.counts[round][lane_index() % WARPS]);
+    largest += width * max_in_warp(shared.counts[round][lane_index() % WARPS]);
   }
   return warp_index() ? 0 : count_above(work, rtol * rtol * largest, peak);
 }

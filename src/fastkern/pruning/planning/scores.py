@@ -43,7 +43,7 @@ def sparse_vision_attn(
     from fastkern.pruning.kernels.scores import scores_kernel
 
     (batch, kept, texts), (_, patches, width) = out.shape, patch_tokens.shape
-    vector_width = min(patch_tokens.widest_run(), text_embeds.widest_run())
+    vector_width = min(patch_tokens.max_vector_width(), text_embeds.max_vector_width())
     kept_batch_stride, kept_stride = map(Wide, kept_indices.strides)
 
     def launch(tile: ScoreTile) -> Launch:

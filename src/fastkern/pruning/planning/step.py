@@ -87,7 +87,7 @@ def merge_tokens(gpu: Gpu, out: Operand, visual: Operand, targets: Operand) -> P
     from fastkern.pruning.kernels.merge import merge_kernel
 
     batch, tokens, width = visual.shape
-    vector_width = min(out.widest_run(), visual.widest_run())
+    vector_width = min(out.max_vector_width(), visual.max_vector_width())
     blocks = cdiv(width, _MERGE_BLOCK)
     launch = Launch(
         merge_kernel,
