@@ -17,10 +17,18 @@ RUN := $(VENV)/bin/python -m
 INSTALL := $(RUN) pip install --quiet --disable-pip-version-check
 has = -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("$(1)"))'
 
-.PHONY: test test-neuron bench check drill history peers kernels site publish lint lint-workflows sanitize setup
+.PHONY: test test-all docs test-neuron bench check drill history peers kernels site publish lint lint-workflows sanitize setup
 
-test: $(VENV)/.has-test
-	$(RUN) pytest $(PYTEST_ARGS)
+PYTEST := OMP_NUM_THREADS=1 $(RUN) pytest --numprocesses logical --maxprocesses 8 --dist worksteal
+
+test: $(VENV)/.has-test $(VENV)/.has-bench
+	$(PYTEST) -m 'not slow' $(PYTEST_ARGS)
+
+test-all: setup
+	$(PYTEST) $(PYTEST_ARGS)
+
+docs: $(VENV)/.has-lint
+	$(RUN) scripts.api_reference
 
 # Fails where there is no Neuron device, instead of skipping.
 test-neuron: $(VENV)/.has-test
@@ -58,6 +66,7 @@ lint: $(VENV)/.has-lint
 	$(RUN) ruff check .
 	$(RUN) ruff format --check .
 	$(RUN) mypy
+	$(RUN) scripts.api_reference --check
 
 lint-workflows:
 	actionlint
@@ -70,7 +79,7 @@ sanitize: $(VENV)/.has-test
 		--show-backtrace device --kernel-name-exclude kns=_Z \
 		$(RUN) pytest -m 'gpu and not unsanitized' $(PYTEST_ARGS)
 
-setup: $(addprefix $(VENV)/.has-,test bench lint plot oracle compile site-test)
+setup: $(addprefix $(VENV)/.has-,test bench lint plot oracle compilers site-test)
 
 $(VENV)/pyvenv.cfg:
 	if [ -z '$(strip $(TORCH))' ] && $(PYTHON) $(call has,torch); then \
