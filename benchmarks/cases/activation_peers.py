@@ -42,8 +42,9 @@ def _fatrelu_and_mul(x: torch.Tensor, threshold: float) -> torch.Tensor:
 
 
 def _swigluoai_and_mul(x: torch.Tensor, alpha: float, limit: float) -> torch.Tensor:
-    gate = x[..., ::2].clamp(max=limit)
-    return gate * torch.sigmoid(alpha * gate) * (x[..., 1::2].clamp(-limit, limit) + 1)
+    gate, up = x.unflatten(-1, (-1, 2)).unbind(-1)
+    gate = gate.clamp(max=limit)
+    return gate * torch.sigmoid(alpha * gate) * (up.clamp(-limit, limit) + 1)
 
 
 EAGER: dict[str, Callable[..., torch.Tensor]] = {

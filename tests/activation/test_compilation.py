@@ -47,11 +47,20 @@ def test_every_tile_compiles(op, dtype, gpu):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("op", [name for name in DEFINITIONS if name not in cases.CORE_OPS])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bf16", "fp32"])
-def test_every_tile_of_the_other_formulas_compiles(op, dtype):
-    for launch in variants(op, dtype, 4, 4096).values():
+@pytest.mark.parametrize(
+    "op", ["silu_and_mul_backward", "swigluoai_and_mul", "swigluoai_and_mul_backward"]
+)
+def test_every_tile_compiles_for_the_other_accesses(op):
+    for launch in variants(op, torch.bfloat16, 4, 4096).values():
         checked_ptx(launch, H100)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("op", [name for name in DEFINITIONS if name not in cases.CORE_OPS])
+@every_dtype
+@every_gpu
+def test_the_other_formulas_compile(op, dtype, gpu):
+    checked_ptx(next(iter(variants(op, dtype, 10**4, 4096, gpu).values())), gpu)
 
 
 @pytest.mark.parametrize("op", ["silu_and_mul", "silu_and_mul_backward"])
