@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import ctypes.util
 import functools
 import importlib.util
 import re
 import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.simulators import launches
@@ -70,10 +73,6 @@ def only_planning(
 
 def can_compile() -> bool:
     """Whether Triton and NVRTC are installed."""
-    try:
-        from cuda.bindings import nvrtc
-
-        nvrtc.nvrtcVersion()
-    except (ImportError, RuntimeError):
-        return False
-    return importlib.util.find_spec("triton") is not None
+    wheels = (path for each in sys.path for path in Path(each).glob("nvidia/*/lib/libnvrtc.so.*"))
+    has_nvrtc = any(wheels) or ctypes.util.find_library("nvrtc")
+    return bool(has_nvrtc and importlib.util.find_spec("triton"))

@@ -1,5 +1,7 @@
 """A damaged or unwritable cache costs a compile, and nothing else."""
 
+import subprocess
+import sys
 import warnings
 from pathlib import Path
 
@@ -105,3 +107,11 @@ def test_the_nearest_architecture_that_runs(arch, newest, target):
 def test_an_architecture_that_nvrtc_does_not_know_compiles(monkeypatch, arch, supported, mark):
     monkeypatch.setattr(nvrtc, "supported_archs", lambda: supported)
     assert mark in compile_anew(codec.fwht, GPUS[120]._replace(arch=arch))
+
+
+def test_nvrtc_is_found_in_borrowed_packages():
+    """asv's environments and a borrowing .venv have it on the path, but not in site-packages."""
+    require_compilers()
+    code = "import site; site.getsitepackages = lambda: [];"
+    code += "from fastkern.runtime import nvrtc; print(90 in nvrtc.supported_archs())"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "True\n"

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import hashlib
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import torch
 
 from fastkern.runtime import cache
 from fastkern.runtime.cuda_source import HEADERS
@@ -18,10 +22,21 @@ class Target(NamedTuple):
     """Whether the driver must finish the job, because no cubin of this NVRTC's runs on the GPU."""
 
 
-def _call(name: str, *arguments: Any) -> list[Any]:
+@functools.cache
+def _api() -> Any:
     from cuda.bindings import nvrtc
 
-    status, *results = getattr(nvrtc, name)(*arguments)
+    # Unless one is loaded, the bindings take the newest NVRTC, and look in site-packages alone.
+    name = f"libnvrtc.so.{(torch.version.cuda or '13').split('.')[0]}"
+    wheels = (path for folder in sys.path for path in Path(folder).glob(f"nvidia/*/lib/{name}"))
+    if found := next(wheels, None):
+        for library in (*found.parent.glob("libnvrtc-builtins.so.*"), found):
+            ctypes.CDLL(str(library))
+    return nvrtc
+
+
+def _call(name: str, *arguments: Any) -> list[Any]:
+    status, *results = getattr(_api(), name)(*arguments)
     if status:
         raise RuntimeError(f"{name} failed with {status.name}")
     return list(results)
