@@ -17,7 +17,7 @@ RUN := $(VENV)/bin/python -m
 INSTALL := $(RUN) pip install --quiet --disable-pip-version-check
 has = -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("$(1)"))'
 
-.PHONY: test test-all docs test-neuron bench check drill history peers kernels site publish lint lint-workflows sanitize setup
+.PHONY: test test-all docs test-neuron bench check drill history bisect peers profile kernels site publish lint lint-workflows sanitize setup
 
 PYTEST := OMP_NUM_THREADS=1 $(RUN) pytest --numprocesses logical --maxprocesses 8 --dist worksteal
 
@@ -36,10 +36,7 @@ test-neuron: $(VENV)/.has-test
 	$(RUN) pytest tests/mamba3/test_neuron.py $(PYTEST_ARGS)
 
 bench: $(VENV)/.has-bench
-	@git diff --quiet HEAD -- src || echo "Note: asv measures commits, not your edits in src/."
-	$(RUN) history.register
-	$(RUN) asv run $(ASV_ARGS) 'HEAD^!'
-	$(RUN) history.site
+	@$(RUN) history.bench $(ASV_ARGS)
 
 check: $(VENV)/.has-bench
 	@$(RUN) history.check $(FAMILY) $(CHECK_ARGS)
@@ -50,8 +47,14 @@ drill: $(VENV)/.has-bench
 history: $(VENV)/.has-bench
 	@$(RUN) history.record $(HISTORY_ARGS) $(COMMITS)
 
+bisect: $(VENV)/.has-bench
+	@$(RUN) history.bisect "$$SERIES" $(COMMITS)
+
 peers: $(VENV)/.has-bench
 	@$(RUN) history.peers $(PEERS_ARGS)
+
+profile: $(VENV)/.has-bench
+	@$(RUN) benchmarks.profile "$$CASE"
 
 kernels: $(VENV)/.has-bench
 	@$(RUN) benchmarks.kernels

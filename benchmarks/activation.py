@@ -72,6 +72,20 @@ class GpuLoop(suite.GpuTimed):
         torch.cuda.synchronize()
 
 
+class CpuLoop(suite.CpuTimed):
+    """Seconds on one thread, on a machine without a GPU."""
+
+    params = (("silu_and_mul",), ("bf16",), ("1x4096",))
+    param_names = ("op", "dtype", "shape")
+
+    def setup(self, *key: str) -> None:
+        self.call = self.prepare(Activation(*key))
+
+    def time_100_calls(self, *_: str) -> None:
+        for _ in range(100):
+            self.call()
+
+
 class PortableCpu(suite.Recorded):
     """The portable path, on a machine without a GPU."""
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import torch
+
 from benchmarks.cases import codec as cases
 from benchmarks.harness import measuring, suite, tracks
 
@@ -61,6 +63,33 @@ class GpuEncoder(suite.Recorded):
     track_reconstruction_error = _reconstruction_error
     track_peak_memory = tracks.peak_memory
     track_wall_time = tracks.wall_time
+
+
+class GpuLoop(suite.GpuTimed):
+    """Seconds of wall time, for cases that the GPU bounds."""
+
+    params = (("fwht 4096x8192 bf16",),)
+
+    def setup(self, *key: str) -> None:
+        self.call = self.prepare(cases.named(*key))
+
+    def time_100_calls(self, *_: str) -> None:
+        for _ in range(100):
+            self.call()
+        torch.cuda.synchronize()
+
+
+class CpuLoop(suite.CpuTimed):
+    """Seconds on one thread, on a machine without a GPU."""
+
+    params = (("decode 32768 4bit",),)
+
+    def setup(self, *key: str) -> None:
+        self.call = self.prepare(cases.named(*key))
+
+    def time_100_calls(self, *_: str) -> None:
+        for _ in range(100):
+            self.call()
 
 
 class PortableCpu(suite.Recorded):

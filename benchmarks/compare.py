@@ -10,11 +10,11 @@ import sys
 from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
+from tqdm import tqdm
 
-from benchmarks.cases import activation, codec, layout, mamba3, pruning
 from benchmarks.harness import (
     backend,
     contest,
@@ -29,21 +29,21 @@ from benchmarks.harness import (
 from benchmarks.harness.case import DTYPES, OURS, Case, choose
 from benchmarks.harness.progress import with_progress
 
-FAMILIES = {
-    "activation": activation,
-    "layout": layout,
-    "codec": codec,
-    "pruning": pruning,
-    "mamba3": mamba3,
-}
 _Item = TypeVar("_Item")
 
 
-def _at_least(least: int) -> Callable[[str], int]:
+def __getattr__(name: str) -> Any:
+    # Found late: an ordinary benchmark may import fastkern, which `--backend` must choose first.
+    if name == "FAMILIES":
+        return suite.families()
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def _at_least(minimum: int) -> Callable[[str], int]:
     def parse(text: str) -> int:
-        if not text.strip().isdecimal() or int(text) < least:
+        if not text.strip().isdecimal() or int(text) < minimum:
             raise argparse.ArgumentTypeError(
-                f"expected an integer of {least} or more, got {text!r}"
+                f"expected an integer of {minimum} or more, got {text!r}"
             )
         return int(text)
 
@@ -70,30 +70,45 @@ def _writable(text: str) -> Path:
     return path
 
 
+def _tracked(family: str | None, kind: str) -> list[Case]:
+    venue = {"cuda": measuring.GPU, "neuron": measuring.NEURON}.get(kind, measuring.PORTABLE)
+    return [case for case in suite.cases_at(venue) if family in (None, case.family)]
+
+
 def _cases(options: argparse.Namespace) -> list[Case]:
-    kind = machine.default_device().type
+    kind, cases = machine.default_device().type, []
     grid = options.batch_sizes, options.seq_lens, options.dims
-    if options.tracked:
-        venue = {"cuda": measuring.GPU, "neuron": measuring.NEURON}.get(kind, measuring.PORTABLE)
-        tracked = [c for c in suite.cases_at(venue) if options.family in (None, c.family)]
-        return choose(tracked, options.dtypes, options.ops, *grid)
-    if kind == "neuron":
-        is_asked = options.family in (None, "mamba3")
-        return mamba3.neuron_cases(options.full, options.dtypes, options.ops) if is_asked else []
-    on_gpu = kind == "cuda"
-    cases = []
-    for name, family in FAMILIES.items():
-        ops = [op for op in options.ops or () if op in family.OPS]
-        if options.family in (None, name) and (ops or not options.ops):
+    for name, family in suite.families().items():
+        if options.family not in (None, name):
+            continue
+        if kind == "neuron" and hasattr(family, "neuron_cases") and not options.tracked:
+            cases += family.neuron_cases(options.full, options.dtypes, options.ops)
+        elif options.tracked or kind == "neuron" or not hasattr(family, "compare_cases"):
+            cases += choose(_tracked(name, kind), options.dtypes, options.ops, *grid)
+        elif (ops := [op for op in options.ops or () if op in family.OPS]) or not options.ops:
+            on_gpu = kind == "cuda"
             cases += family.compare_cases(options.full, on_gpu, options.dtypes, ops or None, *grid)
     return cases
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.compare", description=__doc__)
-    add, sizes = parser.add_argument, _comma_list(_at_least(1))
-    every_op = [op for family in FAMILIES.values() for op in family.OPS]
-    add("family", nargs="?", choices=FAMILIES, help="default: every family")
+    program = "python -m benchmarks.compare"
+    first = argparse.ArgumentParser(program, add_help=False)
+    add = first.add_argument
+    add("--backend", choices=("source", "installed"), help="the checkout, or a built package")
+    add("--artifact", type=Path, metavar="PATH", help="that package: a wheel or a folder")
+    chosen = first.parse_known_args(argv)[0]
+    try:
+        package = backend.select(chosen.backend, chosen.artifact)
+    except ValueError as error:
+        first.error(str(error))
+
+    parser = argparse.ArgumentParser(program, description=__doc__, parents=[first])
+    add, sizes, families = parser.add_argument, _comma_list(_at_least(1)), suite.families()
+    listed = [op for family in families.values() for op in getattr(family, "OPS", ())]
+    tracked = [case.op for case in _tracked(None, machine.default_device().type)]
+    every_op = dict.fromkeys(listed + tracked)
+    add("family", nargs="?", choices=families, help="default: every family")
     add("--ops", type=_comma_list(_one_of(every_op)), help="comma list")
     add("--dtypes", type=_comma_list(_one_of(DTYPES)), help="comma list of fp16, bf16, fp32")
     add("--batch_sizes", type=sizes, help="comma list")
@@ -108,8 +123,6 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--output", type=_writable, metavar="FILE.json", help="save every figure")
     add("--plot", type=_writable, metavar="FILE.png", help="draw time against size")
     add("--gate", action="store_true", help="exit non-zero unless every case is accepted")
-    add("--backend", choices=("source", "installed"), help="the checkout, or a built package")
-    add("--artifact", type=Path, metavar="PATH", help="that package: a wheel or a folder")
     options = parser.parse_args(argv)
     options.cases = _cases(options)
     if not options.cases:
@@ -122,10 +135,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         parser.error(f"--plot expected a .png, .svg or .pdf file, got {str(options.plot)!r}")
     if options.plot and not importlib.util.find_spec("matplotlib"):
         parser.error('--plot needs matplotlib: pip install ".[plot]"')
-    try:
-        options.package = backend.select(options.backend, options.artifact)
-    except ValueError as error:
-        parser.error(str(error))
+    options.package = package
     return options
 
 
@@ -148,7 +158,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     with nullcontext() if options.verify_only else turns.alone_on(device):
         for case in with_progress(options.cases, len(options.cases), "compared", sys.stderr):
             outcomes.append(contest.run(case, settings))
-            print("", *report.table(outcomes[-1]), sep="\n", flush=True)
+            tqdm.write("\n".join(["", *report.table(outcomes[-1])]))
+            sys.stdout.flush()
             torch.cuda.empty_cache()
     print("", *report.summary(outcomes), sep="\n")
 

@@ -51,6 +51,20 @@ class GpuLoop(suite.GpuTimed):
         torch.cuda.synchronize()
 
 
+class CpuLoop(suite.CpuTimed):
+    """Seconds on one thread, on a machine without a GPU."""
+
+    params = (("ndhwc_to_ncdhw_bias 1x16x3x8x12",), ("bf16",))
+    param_names = ("case", "dtype")
+
+    def setup(self, *key: str) -> None:
+        self.call = self.prepare(cases.Layout(*key))
+
+    def time_100_calls(self, *_: str) -> None:
+        for _ in range(100):
+            self.call()
+
+
 class PortableCpu(suite.Recorded):
     """The portable path, on a machine without a GPU."""
 

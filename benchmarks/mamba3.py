@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import torch
+
 from benchmarks.cases import mamba3 as cases
 from benchmarks.harness import measuring, suite, tracks
 
@@ -53,6 +55,33 @@ class GpuDecode(suite.Recorded):
     track_gpu_time = tracks.gpu_time
     track_median_latency = tracks.median_latency
     track_p95_latency = tracks.p95_latency
+
+
+class GpuLoop(suite.GpuTimed):
+    """Seconds of wall time, for cases that the GPU bounds."""
+
+    params = (("prefill 1x4096 SISO",),)
+
+    def setup(self, *key: str) -> None:
+        self.call = self.prepare(cases.named(*key))
+
+    def time_100_calls(self, *_: str) -> None:
+        for _ in range(100):
+            self.call()
+        torch.cuda.synchronize()
+
+
+class CpuLoop(suite.CpuTimed):
+    """Seconds on one thread, on a machine without a GPU."""
+
+    params = (("prefill 1x64 SISO narrow fp32",),)
+
+    def setup(self, *key: str) -> None:
+        self.call = self.prepare(cases.named(*key))
+
+    def time_10_calls(self, *_: str) -> None:
+        for _ in range(10):
+            self.call()
 
 
 class PortableCpu(suite.Recorded):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import torch
+
 from benchmarks.cases import pruning as cases
 from benchmarks.harness import measuring, suite, tracks
 
@@ -77,6 +79,33 @@ class GpuStep(suite.Recorded):
     track_error = tracks.error
     track_peak_memory = tracks.peak_memory
     track_wall_time = tracks.wall_time
+
+
+class GpuLoop(suite.GpuTimed):
+    """Seconds of wall time, for cases that the GPU bounds."""
+
+    params = (("sketch_rank 8x128x576 uniform",),)
+
+    def setup(self, *key: str) -> None:
+        self.call = self.prepare(cases.named(*key))
+
+    def time_100_calls(self, *_: str) -> None:
+        for _ in range(100):
+            self.call()
+        torch.cuda.synchronize()
+
+
+class CpuLoop(suite.CpuTimed):
+    """Seconds on one thread, on a machine without a GPU."""
+
+    params = (("sparse_vision_attn 1x196x80x77x768 fp32",),)
+
+    def setup(self, *key: str) -> None:
+        self.call = self.prepare(cases.named(*key))
+
+    def time_100_calls(self, *_: str) -> None:
+        for _ in range(100):
+            self.call()
 
 
 class PortableCpu(suite.Recorded):

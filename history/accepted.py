@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import difflib
 import json
-import re
 import tomllib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from history import asv_compat, checkout, units
+from history import asv_compat, checkout, series, units
 from history.asv_compat import Suite
 from history.checkout import Refusal
-from history.series import RIGHT, SHARE, Name, Value
+from history.series import RIGHT, SHARE, Name, Value, bare
 
 PATH = checkout.ROOT / "benchmarks" / "accepted.toml"
 _REQUIRED, _KEYS = ("series", "level", "reason"), ("series", "level", "reason", "device")
@@ -29,26 +27,12 @@ class Entry(NamedTuple):
     """Empty if it holds on every device."""
 
 
-def _bare(text: str) -> str:
-    """Without the quotes and spaces in which two spellings of a series or a device may differ."""
-    return re.sub(r"""[\s_'"\u2018\u2019\u201c\u201d]""", "", text).casefold()
-
-
 def can_accept(name: Name, value: Value | None) -> bool:
     """A failure or a wrong result can never be accepted."""
     if not value or value.median is None or name.track == RIGHT:
         return False
     is_wrong = name.track == SHARE and value.median > _SHARE_AT_TOLERANCE
     return not (is_wrong or units.of(value.unit).is_worst(value.median))
-
-
-def _find(text: str, suite: Suite) -> Name:
-    names = {str(name): name for name in asv_compat.names(suite)}
-    alike = [name for spelling, name in names.items() if _bare(spelling) == _bare(text)]
-    if text in names or len(alike) == 1:
-        return names.get(text) or alike[0]
-    hint = "".join(f"; the nearest is {each}" for each in difflib.get_close_matches(text, names, 1))
-    raise ValueError(f"expected a series of the suite, got {text!r}{hint}")
 
 
 def _entry(table: Any, suite: Suite) -> Entry:
@@ -58,7 +42,7 @@ def _entry(table: Any, suite: Suite) -> Entry:
     for key in sorted(table.keys() - {"level"}):
         if not isinstance(table[key], str) or not table[key].strip():
             raise ValueError(f"expected some text as the {key}, got {table[key]!r}")
-    name = _find(table["series"], suite)
+    name = series.find(table["series"], asv_compat.names(suite))
     unit = suite[name.benchmark]["unit"]
     level = 1 if name.track == RIGHT else units.parse(str(table["level"]), unit)
     if not can_accept(name, Value(level, unit=unit)):
@@ -79,7 +63,7 @@ def load(suite: Suite, path: Path = PATH) -> list[Entry]:
     for number, table in enumerate(tables, 1):
         try:
             entry = _entry(table, suite)
-            if entries.setdefault((entry.name, _bare(entry.device)), entry) is not entry:
+            if entries.setdefault((entry.name, bare(entry.device)), entry) is not entry:
                 raise ValueError(f"{entry.name} has an entry already; change that one")
         except ValueError as error:
             raise Refusal(f"entry {number} of {path}: {error}") from error
@@ -91,7 +75,7 @@ def covering(
 ) -> Entry | None:
     """The entry that accepts this value. Its level is a new baseline, with the usual `factor`."""
     for entry in entries if can_accept(name, value) else ():
-        applies = entry.name == name and _bare(entry.device) in ("", _bare(device))
+        applies = entry.name == name and bare(entry.device) in ("", bare(device))
         if applies and value.median <= entry.level + (factor - 1) * abs(entry.level):
             return entry
     return None

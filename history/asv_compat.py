@@ -137,6 +137,11 @@ def file_name(run: Run) -> Path:
     return Path(get_filename(run["params"]["machine"], run["commit_hash"], run["env_name"]))
 
 
+def place(run: Run) -> tuple[str, str]:
+    """The machine and the environment. Only runs of one place can be compared."""
+    return run["params"]["machine"], run["env_name"]
+
+
 def selection(run: Run) -> list[str] | None:
     """The `--bench` patterns that were measured: "" is all. None if the file does not say."""
     found = (re.fullmatch(SELECTED.format("(.*)"), key, re.S) for key in run.get("durations", {}))

@@ -80,7 +80,7 @@ class HostPackages(Virtualenv):
 
 def _needed_packages() -> list[str]:
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    return [re.match(r"[\w.-]+", each)[0] for each in project["dependencies"]] + ["tabulate"]
+    return [re.match(r"[\w.-]+", each)[0] for each in project["dependencies"]]
 
 
 def require_usable(environment: Any) -> None:
@@ -95,7 +95,7 @@ def require_usable(environment: Any) -> None:
             )
     elif isinstance(environment, ExistingEnvironment):
         python = environment._executable
-        command = [python, "-P", "-c", _MISSING, "torch", "fastkern", "asv_runner", "tabulate"]
+        command = [python, "-P", "-c", _MISSING, "torch", "fastkern", "asv_runner"]
         if missing := subprocess.check_output(command, text=True).split():
             raise Refusal(
                 f"{python} lacks {', '.join(missing)}; leave out -E, or run "

@@ -18,13 +18,16 @@ class Fault(NamedTuple):
     file: str
     anchor: str
     addition: str
-    """It goes before the anchor."""
+    """It goes before the anchor, or without one at the end."""
     needs_gpu: bool = False
     also_harms: str = ""
 
     def plant(self, root: Path) -> None:
         path = root / "src" / "fastkern" / self.file
         text = path.read_text()
+        if not self.anchor:
+            path.write_text(text + self.addition)
+            return
         if (count := text.count(self.anchor)) != 1:
             raise Refusal(f"{self.name}: expected {self.anchor!r} once in {path}, found {count}")
         path.write_text(text.replace(self.anchor, self.addition + self.anchor))
@@ -52,6 +55,35 @@ _TRAP = """\
   __builtin_trap();
 #endif
 """
+
+
+_THRICE = """
+def _thrice(call):
+    return lambda *args, **kwargs: [call(*args, **kwargs) for _ in range(3)][-1]
+{0} = _thrice({0})
+"""
+_TIMED_ON_CPU = {
+    "activation.silu_and_mul": "silu_and_mul",
+    "codec.decode": "decode",
+    "layout.ndhwc_to_ncdhw_bias": "ndhwc_to_ncdhw_bias",
+    "mamba3.prefill": "Mamba3Mixer.forward",
+    "pruning.sparse_vision_attn": "sparse_vision_attn",
+}
+
+
+def cpu_slowdowns() -> list[Fault]:
+    """One for each family's `CpuLoop`."""
+    return [
+        Fault(
+            f"{op} thrice as slow",
+            op,
+            "time of",
+            f"{op.partition('.')[0]}/__init__.py",
+            "",
+            _THRICE.format(function),
+        )
+        for op, function in _TIMED_ON_CPU.items()
+    ]
 
 
 def every_fault() -> list[Fault]:

@@ -71,7 +71,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         # Fetched after the pages, these are at least as new as all that those show.
         results = _fetch(remote, store.BRANCH)
         _fetch(remote, options.branch)
-        with store.checked_out(results) as folder, tempfile.TemporaryDirectory() as scratch:
+        with (
+            store.checked_out(results, store.BRANCH) as folder,
+            tempfile.TemporaryDirectory() as scratch,
+        ):
             html = store.HTML if options.keep else Path(scratch) / "html"
             build.build([store.SHIPPED, folder], html, f"{remote}/{options.branch}")
             (html / ".nojekyll").touch()

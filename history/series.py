@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import difflib
 import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -36,6 +37,23 @@ def title(benchmark: str) -> str:
     name = Name(benchmark)
     owner = f"{name.family}, {_words(name.cls.replace('.', '_'))}" if name.cls else name.family
     return f"{owner}: {track_title(name.track)}"
+
+
+def bare(text: str) -> str:
+    """Without the quotes and spaces in which two spellings of a series or a device may differ."""
+    return re.sub(r"""[\s_'"`\u2018\u2019\u201c\u201d]""", "", text).casefold()
+
+
+def find(text: str, known: Iterable[Name]) -> Name:
+    """The series that someone typed or pasted. Raises ValueError."""
+    names = {str(name): name for name in known}
+    if text in names:
+        return names[text]
+    alike = [name for spelling, name in names.items() if bare(spelling) == bare(text)]
+    if len(alike) == 1:
+        return alike[0]
+    hint = "".join(f"; the nearest is {each}" for each in difflib.get_close_matches(text, names, 1))
+    raise ValueError(f"expected a series of the suite, got {text!r}{hint}")
 
 
 def _plain(text: str) -> str:

@@ -6,10 +6,10 @@ import statistics
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
-from benchmarks.compare import FAMILIES
-from benchmarks.harness.case import FLOOR
-from benchmarks.harness.contest import GPU, WALL
+from history import verdict
 
+# The clocks and the yardstick, as a snapshot names them.
+GPU, WALL, FLOOR = "gpu", "wall", "floor"
 Snapshot = dict[str, Any]
 
 
@@ -17,15 +17,13 @@ class Standing(NamedTuple):
     """Ratios of time over some cases."""
 
     mean: float
-    least: float
-    most: float
+    min: float
+    max: float
     cases: int
 
 
 def in_order(families: Collection[str]) -> list[str]:
-    return [
-        family for family in dict.fromkeys([*FAMILIES, *sorted(families)]) if family in families
-    ]
+    return sorted(families)
 
 
 def best_peer(case: dict[str, Any], clock: str) -> tuple[float, str] | None:
@@ -62,8 +60,8 @@ def headline(snapshot: Snapshot) -> str:
         form = "{:.2f}\N{MULTIPLICATION SIGN} ({:.2f} to {:.2f}, {} cases)"
         return form.format(*found) if found else "no peer"
 
-    lines = ["| family | speed-up in GPU time | speed-up in wall time |", "|---|---|---|"]
+    rows = []
     for family in in_order({case["family"] for case in snapshot["cases"]}):
         found = of_family(snapshot, family)
-        lines.append(f"| {family} | {cell(found[GPU])} | {cell(found[WALL])} |")
-    return "\n".join(lines)
+        rows.append((family, cell(found[GPU]), cell(found[WALL])))
+    return verdict.table(rows, ("family", "speed-up in GPU time", "speed-up in wall time"))

@@ -187,9 +187,10 @@ def copy_missing(source: Path, target: Path, pattern: str = "*/[!.]*") -> None:
 
 
 @contextmanager
-def checked_out(revision: str | None) -> Iterator[Path]:
+def checked_out(revision: str | None, label: str = "commit") -> Iterator[Path]:
     """A temporary folder with the files of that commit, or with none if there is no such commit."""
-    with tempfile.TemporaryDirectory() as folder:
+    # The label shows in the path of a damaged file.
+    with tempfile.TemporaryDirectory(prefix=f"{label}-") as folder:
         if found := revision and checkout.find_commit(revision):
             command = ["git", "archive", "--format=zip", "-0", found]
             archive = subprocess.check_output(command, cwd=checkout.ROOT)
@@ -201,5 +202,5 @@ def checked_out(revision: str | None) -> Iterator[Path]:
 @contextmanager
 def every_store() -> Iterator[list[Path]]:
     """Those that this clone can see without a network. Where two hold a file, the first counts."""
-    with checked_out(f"origin/{BRANCH}") as published:
+    with checked_out(f"origin/{BRANCH}", BRANCH) as published:
         yield [SHIPPED, published, OWN]

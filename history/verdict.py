@@ -113,7 +113,7 @@ def grouped(found: list[Finding]) -> list[list[Finding]]:
 def table(rows: Collection[Collection[object]], headers: Collection[str]) -> str:
     """In Markdown."""
     cells = [[" ".join(str(cell).split()).replace("|", "\\|") for cell in row] for row in rows]
-    return tabulate(cells, list(headers), "github", disable_numparse=True)
+    return tabulate(cells, list(headers), "github", disable_numparse=bool(cells))
 
 
 def markdown(found: list[Finding], scope: str) -> str:

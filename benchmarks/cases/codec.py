@@ -28,7 +28,7 @@ from benchmarks.harness.errors import Errors, Truth
 
 OPS = ("decode", "fwht", "QuantizedLinear", "encode")
 BITS = (2, 3, 4)
-MOST_MSE = {2: 0.094, 3: 0.026, 4: 0.0073}
+MAX_MSE = {2: 0.094, 3: 0.026, 4: 0.0073}
 # What fp32 sums may add to the last rounding, as a share of a value's typical size.
 _FP32_NOISE = 4e-6
 
@@ -181,7 +181,7 @@ class Encoding(_Codec):
         return (self.normal(device, *self.size),)
 
     def truth(self, inputs: Inputs) -> Truth:
-        return Truth(inputs[0].double(), torch.float32, least_unit=1.0)
+        return Truth(inputs[0].double(), torch.float32, min_unit=1.0)
 
     def comparable(self, result: Any) -> torch.Tensor:
         return codec_truth.weight(*result).float()
@@ -191,10 +191,10 @@ class Encoding(_Codec):
 
     @property
     def tolerance(self) -> str:
-        return f"MSE of {MOST_MSE[self.bits]}"
+        return f"MSE of {MAX_MSE[self.bits]}"
 
     def tolerance_used(self, errors: Errors, inputs: Inputs, truth: Truth) -> float:
-        return errors.relative_l2**2 / MOST_MSE[self.bits]
+        return errors.relative_l2**2 / MAX_MSE[self.bits]
 
     def ours(self, inputs: Inputs) -> Calls:
         encode = find_op(self.family, self.op)

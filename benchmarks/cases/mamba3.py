@@ -33,7 +33,7 @@ from benchmarks.simulators import nki_standin
 OPS = ("prefill", "compiled_prefill", "decode")
 KINDS = {"SISO": {"chunk_size": 64}, "MIMO": {"is_mimo": True, "mimo_rank": 4, "chunk_size": 16}}
 LAYER = {"d_model": 1024, "d_state": 128, "headdim": 64}
-MOST_ERROR = {torch.bfloat16: 6e-3, torch.float32: 1e-5}
+MAX_ERROR = {torch.bfloat16: 6e-3, torch.float32: 1e-5}
 """Relative L2. In bf16, rounding the projections' results alone costs more than half of this."""
 _PROMPT = 64
 _NARROW = 64
@@ -93,10 +93,10 @@ class _Mamba3(Case):
 
     @property
     def tolerance(self) -> str:
-        return f"relative L2 of {MOST_ERROR[self.dtype]:g}"
+        return f"relative L2 of {MAX_ERROR[self.dtype]:g}"
 
     def tolerance_used(self, errors: Errors, inputs: Inputs, truth: Truth) -> float:
-        return errors.relative_l2 / MOST_ERROR[self.dtype]
+        return errors.relative_l2 / MAX_ERROR[self.dtype]
 
     def cold_copies(self, inputs: Inputs, device: torch.device) -> list[Inputs]:
         return [self.inputs(device) for _ in range(12)]

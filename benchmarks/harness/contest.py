@@ -11,11 +11,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from benchmarks.harness import bare, errors, memory, timers
+from benchmarks.harness import bare, memory, trial
 from benchmarks.harness.case import EAGER, FLOOR, OURS, Binder, Calls, Case, Inputs, Unsupported
 from benchmarks.harness.errors import Errors, Truth
+from benchmarks.harness.trial import GPU, LATENCY, WALL, WALL_WITH_OUT
 
-GPU, WALL, WALL_WITH_OUT, LATENCY = "gpu", "wall", "wall_with_out", "latency"
 OK, WRONG, ABSENT, UNSUPPORTED = "ok", "wrong", "absent", "unsupported"
 
 
@@ -75,41 +75,21 @@ class Outcome(NamedTuple):
         return over.timings[clock].median / ours.median
 
 
-def _verify(row: Row, calls: Calls, case: Case, inputs: Inputs, truth: Truth) -> None:
-    for call in calls.each():
-        raw = call()
-        result = case.comparable(raw)
-        if row.name != OURS and result.numel() == truth.values.numel():
-            result = result.reshape(truth.values.shape)
-        row.errors = errors.measure(result, truth)
-        row.metrics = case.metrics(raw, row.errors)
-        if row.name == OURS:
-            is_right = case.accepts(row.errors, inputs, truth)
-        else:
-            is_right = case.accepts_peer(row.errors, truth)
-        if not is_right:
-            row.status = WRONG
-            return
-
-
 def _enter(row: Row, bind: Binder, case: Case, inputs: Inputs, truth: Truth) -> Calls | None:
     """Binds and verifies one implementation. Returns its calls if they deserve a timing."""
     try:
         calls = bind(inputs)
         if not row.is_yardstick:
-            _verify(row, calls, case, inputs, truth)
+            row.errors, row.metrics, used = trial.verify(
+                case, calls, inputs, truth, row.name != OURS
+            )
+            row.status = OK if used <= 1 else WRONG
     except Unsupported:
         row.status = UNSUPPORTED
     except Exception as error:
         is_absent = isinstance(error, ImportError) and row.name != OURS
         row.status, row.note = ABSENT if is_absent else WRONG, f"{type(error).__name__}: {error}"
     return calls if row.status == OK else None
-
-
-def _gpu_clock(bind: Binder, calls: Calls, copies: list[Inputs]) -> timers.Clock:
-    if not copies:
-        return timers.warm_gpu_clock(calls.allocating)
-    return timers.cold_gpu_clock([bind(inputs).allocating for inputs in copies])
 
 
 def run(case: Case, settings: Settings) -> Outcome:
@@ -128,31 +108,16 @@ def run(case: Case, settings: Settings) -> Outcome:
     if settings.verify_only:
         return Outcome(case, rows)
 
-    is_cold = device.type == "cuda" and (settings.cold or case.is_cold)
-    copies = case.cold_copies(inputs, device) if is_cold else []
-    gpu_clocks, wall_clocks = {}, {}
-    for name, calls in entered.items():
-        if calls is None:
-            continue
-        if device.type == "cuda":
-            if not calls.waits:
-                gpu_clocks[name, GPU] = _gpu_clock(binders[name], calls, copies)
-            rows[name].peak_bytes = memory.peak_bytes(calls.allocating)
-        if name != bare.NAME:
-            wall_clocks[name, WALL] = timers.wall_clock(calls.allocating, device)
-        if calls.with_out:
-            wall_clocks[name, WALL_WITH_OUT] = timers.wall_clock(calls.with_out, device)
-    for clocks in (gpu_clocks, wall_clocks):
-        taken = timers.interleave(clocks, settings.warmup, settings.iters)
-        for (name, clock), samples in taken.items():
-            rows[name].timings[clock] = Timing.of(samples)
-    if case.has_latency and device.type != "cpu":
-        count = timers.CALLS_PER_LATENCY
-        batches = {
-            name: functools.partial(timers.latencies, calls.allocating, device, count)
-            for name, calls in entered.items()
-            if calls
-        }
-        for name, lists in timers.interleave(batches, settings.warmup, settings.iters).items():
-            rows[name].timings[LATENCY] = Timing.of(list(itertools.chain(*lists)))
+    entrants = {n: trial.Entrant(binders[n], calls) for n, calls in entered.items() if calls}
+    rounds = [[GPU]] * (device.type == "cuda") + [[WALL, WALL_WITH_OUT]]
+    rounds += [[LATENCY]] * (case.has_latency and device.type != "cpu")
+    method = device, settings.warmup, settings.iters, settings.cold
+    for kinds in rounds:
+        for (name, kind), samples in trial.sample(case, inputs, entrants, kinds, *method).items():
+            # A bare launch allocates nothing, so it is no rival to an allocating call.
+            if (name, kind) != (bare.NAME, WALL):
+                times = list(itertools.chain(*samples)) if kind == LATENCY else samples
+                rows[name].timings[kind] = Timing.of(times)
+    for name, entrant in entrants.items() if device.type == "cuda" else ():
+        rows[name].peak_bytes = memory.peak_bytes(entrant.calls.allocating)
     return Outcome(case, rows)

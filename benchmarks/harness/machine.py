@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib.util
+import os
 import platform
 from importlib import metadata
 from pathlib import Path
@@ -17,6 +18,12 @@ _NEURON_NAME = Path("/sys/devices/virtual/neuron_device/neuron0/info/architectur
 def has_neuron() -> bool:
     """This does not start Neuron's runtime, so the process can still fork."""
     return _NEURON_DEVICE.exists() and importlib.util.find_spec("torch_neuronx") is not None
+
+
+def seems_accelerated() -> bool:
+    """A guess that is safe while asv imports the suite, when nothing may ask CUDA."""
+    is_visible = Path("/dev/nvidiactl").exists() and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
+    return has_neuron() or (is_visible and torch.version.cuda is not None)
 
 
 def default_device() -> torch.device:

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks.harness import errors, machine, memory, timers
-from benchmarks.harness.case import FLOOR, Calls, Case, Inputs, Unsupported
+from benchmarks.harness import errors, machine, memory, timers, trial
+from benchmarks.harness.case import FLOOR, OURS, Calls, Case, Inputs, Unsupported
 
 SAMPLES_PER_VISIT = 5
 Samples = dict[str, list[float]]
@@ -33,72 +33,54 @@ class Record(NamedTuple):
 
 def verify(case: Case, device: torch.device) -> Record:
     inputs = case.inputs(device)
-    ours, truth = case.ours(inputs), case.truth(inputs)
-    results = [call() for call in ours.each()]
-    found = [errors.measure(case.comparable(result), truth) for result in results]
-    used = max(min(case.tolerance_used(each, inputs, truth), errors.WORST / 2) for each in found)
-    if any(each.relative_l2 == errors.WORST for each in found):
-        used = errors.WORST
-    record = Record(max(each.max_ulp for each in found), used, case.metrics(results[0], found[0]))
-    del truth, results
-    if used > 1:
-        return record._replace(failure=f"out of tolerance: {found}")
+    ours = case.ours(inputs)
+    found = trial.verify(case, ours, inputs, case.truth(inputs))
+    record = Record(found.errors.max_ulp, found.tolerance_used, found.metrics)
+    if found.tolerance_used > 1:
+        return record._replace(failure=f"out of tolerance: {found.errors}")
     if device.type != "cuda":
         return record
     ours.allocating()
     return record._replace(peak_bytes=memory.peak_bytes(ours.allocating))
 
 
-def _taken(clock: timers.Clock) -> list[float]:
-    return timers.interleave({0: clock}, warmup=1, samples=SAMPLES_PER_VISIT)[0]
-
-
-def _wall_ratios(ours: timers.Call, yardstick: timers.Call, device: torch.device) -> list[float]:
-    clocks = {call: timers.wall_clock(call, device) for call in (ours, yardstick)}
-    taken = timers.interleave(clocks, warmup=1, samples=SAMPLES_PER_VISIT)
-    return [round(a / b, 4) for a, b in zip(taken[ours], taken[yardstick], strict=True)]
-
-
-def _gpu_clock(case: Case, inputs: Inputs, ours: Calls, device: torch.device) -> timers.Clock:
-    if not case.is_cold:
-        return timers.warm_gpu_clock(ours.allocating)
-    copies = case.cold_copies(inputs, device)
-    return timers.cold_gpu_clock([case.ours(copy).allocating for copy in copies])
-
-
 def _cpu_samples(case: Case, inputs: Inputs, ours: Calls) -> Samples:
     for bind in filter(None, (case.eager, case.yardsticks().get(FLOOR))):
         with contextlib.suppress(Unsupported):
             ratio = functools.partial(timers.cpu_ratio, ours.allocating, bind(inputs).allocating)
-            return {"wall ratio": _taken(ratio)}
+            return timers.interleave({"wall ratio": ratio}, warmup=1, samples=SAMPLES_PER_VISIT)
     return {}
-
-
-def _latency_samples(ours: Calls, device: torch.device) -> Samples:
-    runs = _taken(lambda: timers.latencies(ours.allocating, device, timers.CALLS_PER_LATENCY))
-    return {
-        "median latency": [statistics.median(run) for run in runs],
-        "p95 latency": [statistics.quantiles(run, n=20, method="inclusive")[-1] for run in runs],
-    }
 
 
 def sample(case: Case, device: torch.device) -> Samples:
     """A few samples of each of the case's clocks."""
     inputs = case.inputs(device)
     ours = case.ours(inputs)
+    entrants = {OURS: trial.Entrant(case.ours, ours)}
+
+    def taken(kind: str) -> list[list[Any]]:
+        """Each entrant's samples."""
+        return [
+            *trial.sample(case, inputs, entrants, [kind], device, 1, SAMPLES_PER_VISIT).values()
+        ]
+
+    def over_floor(kind: str) -> list[float]:
+        return [round(own / floor, 4) for own, floor in zip(*taken(kind), strict=True)]
+
     if device.type == "cpu":
         return _cpu_samples(case, inputs, ours)
     if ours.waits:
-        return {"wall time": _taken(timers.wall_clock(ours.allocating, device))}
-    found = {}
-    if device.type == "cuda":
-        found["GPU time"] = _taken(_gpu_clock(case, inputs, ours, device))
+        return {"wall time": taken(trial.WALL)[0]}
+    found = {"GPU time": taken(trial.GPU)[0]} if device.type == "cuda" else {}
     if case.has_latency:
-        return found | _latency_samples(ours, device)
-    floor = case.yardsticks()[FLOOR](inputs)
-    found["wall ratio"] = _wall_ratios(ours.allocating, floor.allocating, device)
+        (runs,) = taken(trial.LATENCY)
+        p95 = [statistics.quantiles(run, n=20, method="inclusive")[-1] for run in runs]
+        return found | {"median latency": [*map(statistics.median, runs)], "p95 latency": p95}
+    bind = case.yardsticks()[FLOOR]
+    entrants[FLOOR] = trial.Entrant(bind, bind(inputs))
+    found["wall ratio"] = over_floor(trial.WALL)
     if ours.with_out:
-        found["wall ratio with out"] = _wall_ratios(ours.with_out, floor.with_out, device)
+        found["wall ratio with out"] = over_floor(trial.WALL_WITH_OUT)
     return found
 
 

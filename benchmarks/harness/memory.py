@@ -6,7 +6,7 @@ from benchmarks.harness.timers import Call
 
 
 def peak_bytes(call: Call) -> int:
-    """The most that one call holds beyond what was allocated before, its output included."""
+    """The peak that one call holds beyond what was allocated before, its output included."""
     torch.cuda.synchronize()
     torch.cuda.reset_peak_memory_stats()
     call_start = torch.cuda.memory_stats()["requested_bytes.all.current"]

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import os
-import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import TextIO, TypeVar
 
-_SECONDS_BETWEEN_REPORTS = 5
+from tqdm import tqdm
+
 _Item = TypeVar("_Item")
+
+
+class _Bar(tqdm):
+    # The monitor is a thread, and we fork workers while a bar shows.
+    monitor_interval = 0
 
 
 def open_terminal() -> TextIO:
@@ -19,10 +24,6 @@ def open_terminal() -> TextIO:
         return open(os.devnull, "w")
 
 
-def with_progress(items: Iterable[_Item], total: int, verb: str, stream: TextIO) -> Iterator[_Item]:
-    start = reported = time.monotonic()
-    for done, item in enumerate(items):
-        if (now := time.monotonic()) - reported >= _SECONDS_BETWEEN_REPORTS:
-            reported = now
-            print(f"[{verb} {done} of {total} in {now - start:.0f} s]", file=stream, flush=True)
-        yield item
+def with_progress(items: Iterable[_Item], total: int, verb: str, stream: TextIO) -> Iterable[_Item]:
+    """The bar shows only on a terminal, and goes when it is done."""
+    return _Bar(items, verb, total, leave=False, file=stream, disable=None, unit="case")

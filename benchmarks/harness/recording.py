@@ -20,7 +20,7 @@ from benchmarks.harness.workers import Crash, Worker
 VISITS = 3
 # With this many, asv's 99% interval leaves out two outliers at either end.
 SAMPLES = VISITS * measuring.SAMPLES_PER_VISIT
-_MOST_WORKERS = 8
+_MAX_WORKERS = 8
 # Neighbouring cases share kernels, which one worker then compiles once.
 _NEIGHBOURS = 4
 
@@ -39,7 +39,7 @@ def _worker_count(jobs: Sequence[Job]) -> int:
     if any(job.venue is measuring.NEURON for job in jobs):
         return 1
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(_MOST_WORKERS, cores or 1)
+    return min(_MAX_WORKERS, cores or 1)
 
 
 def _examined(jobs: Sequence[Job], owners: list[Worker], terminal: TextIO) -> list[Record | None]:

@@ -6,6 +6,8 @@ import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from tabulate import tabulate
+
 from benchmarks.harness import gate
 from benchmarks.harness.case import FLOOR, OURS, Case
 from benchmarks.harness.contest import (
@@ -66,15 +68,12 @@ def table(outcome: Outcome) -> Iterator[str]:
         if row.name == OURS or row.status not in (ABSENT, UNSUPPORTED)
     ]
     lines = [_cells(outcome, row) for row in shown]
-    titles = {title: title for cells in lines for title in cells}
-    widths = {t: max(len(cells.get(t, "")) for cells in (titles, *lines)) for t in titles}
     objections = gate.objections(outcome)
     verdict = f"not accepted: {'; '.join(objections)}" if objections else "accepted"
     is_cold = outcome.case.is_cold and GPU in outcome.rows[OURS].timings
     note = " (GPU time with cold weights)" if is_cold else ""
     yield f"{' '.join(outcome.case.key)}{note}: {verdict}"
-    for cells in (titles, *lines):
-        yield "  ".join(cells.get(title, "").rjust(widths[title]) for title in titles).rstrip()
+    yield tabulate(lines, "keys", "plain", stralign="right", disable_numparse=True)
     yield from (f"{row.name}: {row.note}" for row in shown if row.note)
 
 
@@ -87,10 +86,10 @@ def _speedups(outcomes: Sequence[Outcome], rivals: list[str], clock: str) -> Ite
                 found.append((speedup, " ".join(outcome.case.key)))
         if found:
             mean = statistics.geometric_mean(speedup for speedup, _ in found)
-            least, where = min(found)
+            slowest, where = min(found)
             yield (
                 f"  over {rival or 'the best peer'}: geometric mean {mean:.2f}x "
-                f"of {len(found)} cases, least {least:.2f}x ({where})"
+                f"of {len(found)} cases, min {slowest:.2f}x ({where})"
             )
 
 

@@ -15,6 +15,8 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, nullcontext
+from importlib.util import find_spec
+from types import ModuleType
 from typing import ClassVar
 
 import torch
@@ -28,6 +30,7 @@ from benchmarks.harness import (
     selection,
     timers,
     tracks,
+    trial,
     turns,
 )
 from benchmarks.harness.case import Case
@@ -98,6 +101,16 @@ def tracked_classes() -> Iterator[type[Recorded]]:
                 yield cls
 
 
+def families() -> dict[str, ModuleType]:
+    """Each family with a tracked class, and the module that declares its cases."""
+    names = {cls.prefix().partition(".")[0] for cls in tracked_classes()}
+    places = {name: f"benchmarks.cases.{name}" for name in sorted(names)}
+    return {
+        name: importlib.import_module(place if find_spec(place) else f"benchmarks.{name}")
+        for name, place in places.items()
+    }
+
+
 def cases_at(venue: Venue) -> list[Case]:
     return [case for cls in tracked_classes() if cls.venue is venue for case in cls.cases()]
 
@@ -130,38 +143,56 @@ _until_exit = ExitStack()
 _prepared: dict[tuple[object, ...], timers.Call] = {}
 
 
-def _prepare(case: Case, venue: Venue) -> timers.Call:
-    """The case's call, warm, and made once: asv runs `setup` before every sample."""
-    if (key := (type(case), *case.key)) in _prepared:
-        return _prepared[key]
-    if machine.default_device().type not in venue.machines:
-        raise NotImplementedError("not on this machine")
-    device = torch.device(venue.device)
-    try:
-        call = case.ours(case.inputs(device)).allocating
-        call()
-        timers.synchronize(device)
-    except Exception as error:
-        # The tracks report a crash. Raising it here would suppress asv's whole table.
-        raise NotImplementedError(f"absent or broken at this commit: {error}") from error
-    _until_exit.enter_context(turns.alone_on(device))
-    return _prepared.setdefault(key, call)
-
-
-class GpuTimed(ABC):
-    """asv's own timing, on a GPU. Wall time is steady only for cases that the GPU bounds."""
+class _Timed(ABC):
+    """For asv's own `time_` benchmarks."""
 
     param_names: ClassVar[tuple[str, ...]] = ("case",)
-    venue = measuring.GPU
+    venue: ClassVar[Venue]
     version = VERSION
     timeout = 3600
-    number, repeat, rounds = 1, recording.SAMPLES, 1
+    number = 1
 
     @abstractmethod
     def setup(self, *key: str) -> None: ...
 
     def prepare(self, case: Case) -> timers.Call:
-        return _prepare(case, self.venue)
+        """The case's call, verified and warm. It is made once, though each sample runs `setup`."""
+        if (key := (type(case), *case.key)) in _prepared:
+            return _prepared[key]
+        if machine.default_device().type not in self.venue.machines:
+            raise NotImplementedError("not on this machine")
+        device = torch.device(self.venue.device)
+        timers.steady_cpu()
+        _until_exit.enter_context(turns.alone_on(device))
+        try:
+            inputs = case.inputs(device)
+            calls = case.ours(inputs)
+            used = trial.verify(case, calls, inputs, case.truth(inputs)).tolerance_used
+        except Exception as error:
+            # The tracks report a crash. Raising it here would suppress asv's whole table.
+            raise NotImplementedError(f"absent or broken at this commit: {error}") from error
+        if used > 1:
+            raise NotImplementedError("a wrong result gets no timing")
+        return _prepared.setdefault(key, calls.allocating)
+
+
+class GpuTimed(_Timed):
+    """Wall time on a GPU, which is steady only for cases that the GPU bounds."""
+
+    venue = measuring.GPU
+    repeat, rounds = recording.SAMPLES, 1
+
+
+class CpuTimed(_Timed):
+    """Wall time on one CPU thread, less any time that other programs held its core."""
+
+    venue = measuring.PORTABLE
+    timer = staticmethod(timers.unpreempted_seconds)
+    # Samples of one process share its luck, and asv's test takes them for independent. So each
+    # gets its own process, and seven are the fewest that the test can tell apart. Where this class
+    # is n/a, the rounds would only make `asv continuous` install each commit seven times.
+    repeat, rounds = (7, 1) if machine.seems_accelerated() else (1, 7)
+    min_run_count, warmup_time = 1, 0.01
 
 
 # Shortcuts, for which a class needs only `case` and `params`.

@@ -11,6 +11,7 @@ import platform
 import statistics
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from pathlib import Path
 from typing import TypeVar
 
 import torch
@@ -24,11 +25,12 @@ CALLS_PER_LATENCY = 32
 _WALL_SAMPLE_SECONDS = 1e-3
 _SLOW_CALL_SECONDS = 2e-3
 _GPU_SAMPLE_SECONDS = 2e-4
-_MOST_REPLAYS = 10
+_MAX_REPLAYS = 10
 _CPU_PAIRS, _CPU_SAMPLE_SECONDS = 15, 0.05
 # About 0.15 ms: the host queues a whole sample meanwhile, so the GPU never waits for it.
 _HEAD_START_CYCLES = 300_000
 _L2_MULTIPLE = 3
+_SCHEDULER = Path("/proc/thread-self/schedstat")
 
 
 def synchronize(device: torch.device) -> None:
@@ -51,9 +53,9 @@ def wall_clock(call: Call, device: torch.device) -> Clock:
     if measure(1) > _SLOW_CALL_SECONDS and measure(1) > _SLOW_CALL_SECONDS:
         return functools.partial(measure, 1)
     # On a GPU, enough calls that the synchronise is a small share of the sample.
-    fewest = CALLS_PER_GRAPH if device.type == "cuda" else 1
-    estimate = min(measure(fewest), measure(fewest))
-    return functools.partial(measure, max(fewest, round(_WALL_SAMPLE_SECONDS / estimate)))
+    min_calls = CALLS_PER_GRAPH if device.type == "cuda" else 1
+    estimate = min(measure(min_calls), measure(min_calls))
+    return functools.partial(measure, max(min_calls, round(_WALL_SAMPLE_SECONDS / estimate)))
 
 
 def latencies(call: Call, device: torch.device, count: int) -> list[float]:
@@ -74,6 +76,23 @@ def steady_cpu() -> None:
         trim_threshold, mmap_threshold = -1, -3
         ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
         ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+
+
+def unpreempted_seconds() -> float:
+    """A wall clock that stops while this thread waits for a core, where Linux tells how long.
+
+    Unlike CPU time, it still counts sleeping and waiting for other threads.
+    """
+    if not _SCHEDULER.exists():
+        return time.perf_counter()
+    while True:
+        before, now, after = _queued_ns(), time.perf_counter(), _queued_ns()
+        if before == after:
+            return now - after * 1e-9
+
+
+def _queued_ns() -> int:
+    return int(_SCHEDULER.read_bytes().split()[1])
 
 
 def cpu_ratio(first: Call, second: Call) -> float:
@@ -131,7 +150,7 @@ def warm_gpu_clock(call: Call) -> Clock:
     graph = _capture([call])
     sample = functools.partial(_replay, graph, graph.replay)
     replays = math.ceil(_GPU_SAMPLE_SECONDS / (sample(1) * graph.count))
-    return functools.partial(sample, min(replays, _MOST_REPLAYS))
+    return functools.partial(sample, min(replays, _MAX_REPLAYS))
 
 
 def _eviction_bytes() -> int:

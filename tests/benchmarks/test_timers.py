@@ -28,3 +28,11 @@ def test_a_cold_graph_cycles_through_the_copies():
     before = torch.cat(counters)
     assert clock() > 0
     assert (torch.cat(counters) - before).tolist() == [timers.CALLS_PER_GRAPH / 4] * 4
+
+
+def test_the_cpu_clock_stops_while_the_thread_waits_for_a_core(monkeypatch, tmp_path):
+    monkeypatch.setattr(timers, "_SCHEDULER", tmp_path / "schedstat")
+    monkeypatch.setattr(timers.time, "perf_counter", lambda: 5.0)
+    assert timers.unpreempted_seconds() == 5
+    (tmp_path / "schedstat").write_text("1000000000 2000000000 7\n")
+    assert timers.unpreempted_seconds() == 3

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from benchmarks.cases import codec_truth
-from benchmarks.cases.codec import MOST_MSE
+from benchmarks.cases.codec import MAX_MSE
 from benchmarks.harness import memory
 from fastkern import codec
 from fastkern.codec import encoder, reference
@@ -20,7 +20,7 @@ def test_format_constants():
 @pytest.mark.parametrize("bits", [2, 3, 4])
 def test_error_on_gaussians(device, bits):
     weight = torch.randn(64, 2048, device=device)
-    assert 4.0**-bits < relative_error(restored(weight, bits), weight) <= MOST_MSE[bits]
+    assert 4.0**-bits < relative_error(restored(weight, bits), weight) <= MAX_MSE[bits]
 
 
 def test_a_wider_beam_is_more_accurate(device):

@@ -73,6 +73,7 @@ class StandIn(Project):
         ):
             self.write(name, (ROOT / name).read_text())
         self.write("benchmarks/harness/suite.py", "selected = tracked_classes = lambda *_: []\n")
+        self.write("benchmarks/harness/measuring.py", "")
         self.write("benchmarks/plain.py", suite)
         shutil.copy(ROOT / "asv.conf.json", self.root)
         self.configure(build_command=[], install_command=[_INSTALL], uninstall_command=[])

@@ -90,8 +90,12 @@ def test_a_branch_is_not_blamed_for_what_main_gained(project):
     project.git("switch", "main")
     project.commit_level(1)
     project.git("switch", "branch")
-    for arguments in ([], ["--base main"]):
+    assert project.asv("continuous", "HEAD~1", "HEAD").returncode == 0
+    # The second time as in a clone that has no local main.
+    for arguments in (["--base main"], []):
         done = check(project, *arguments)
+        project.run("git", "update-ref", "refs/remotes/origin/main", "main")
+        project.run("git", "branch", "--delete", "--force", "main")
         assert done.stdout.startswith("**No regression** in 2 series"), done.stderr
         assert f"against {project.git('rev-parse', 'HEAD~1')[:8]}" in done.stdout
 
@@ -132,8 +136,13 @@ def test_a_base_that_cannot_be_built_gives_no_verdict(project):
     assert "could not be measured" in project.run("make", "history", "COMMITS=HEAD~1").stdout
 
 
-def test_no_match_and_an_unknown_family_are_no_pass(project):
-    for arguments, complaint in (("--bench none", "nothing was measured"), ("x", "one of plain")):
+def test_a_check_that_measures_nothing_is_no_pass(project):
+    project.write("benchmarks/skipped.py", "def track_nothing(): return float('nan')")
+    for arguments, complaint in (
+        ("--bench no_such_series", "no series matches"),
+        ("skipped", "no selected series runs on this machine"),
+        ("no_such_family", "one of plain, skipped"),
+    ):
         done = check(project, arguments)
         assert (done.returncode, done.stdout, complaint in done.stderr) == (2, "", True)
 

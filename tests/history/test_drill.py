@@ -9,6 +9,7 @@ from benchmarks.simulators import machine_code
 from history import drill, faults
 from history.checkout import Refusal
 from tests.history.project import ROOT, Project
+from tests.history.standin import rows
 
 # Each harmed op, and others of the same kernels and families beside it.
 SERIES = r"(activation|layout|codec)\.Simulated.*(fp16|bf16|decode.*2bit|fwht)|Sm90.*1x1 SISO"
@@ -20,8 +21,7 @@ def test_every_fault_is_named_and_nothing_else(tmp_path):
     project = Project(tmp_path)
     head = project.commit()
     table = project.make("drill", f"DRILL_ARGS=--comparisons 1 --bench '{SERIES}'")
-    rows = [line.strip("| ").split(" | ") for line in table.splitlines()[4:]]
-    assert [row[0] for row in rows if row[1] == "yes"] == [
+    assert [row[0] for row in rows(table) if row[1] == "yes"] == [
         *("an extra rounding", "a wrong last element", "NaN", "a crash", "a deleted op"),
         *("a new spill", "false alarms beside the faults", "false alarms, identical code 1"),
         "asv find: a wrong last element",

@@ -1,4 +1,4 @@
-"""`make history`, `make peers` and `make publish`, from fresh clones of a local bare remote."""
+"""`make history` and `make publish`, from fresh clones of a local bare remote."""
 
 import gzip
 import os
@@ -8,18 +8,16 @@ import subprocess
 
 import pytest
 
-from history import store
-from history.checkout import Refusal
-from tests.history.project import Project
+from tests.history.standin import StandIn
 
-SERIES = "HISTORY_ARGS=--bench activation.Portable.*gelu_quick.*bf16.*1x4096"
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
 def remote(tmp_path):
     """A bare repository whose main has three commits."""
-    author, bare = Project(tmp_path / "author"), tmp_path / "remote.git"
-    author.commits = [author.commit(f"Commit number {number}") for number in range(3)]
+    author, bare = StandIn(tmp_path / "author"), tmp_path / "remote.git"
+    author.commits = [author.commit_level(1, f"Commit number {number}") for number in range(3)]
     author.git("clone", "--bare", ".", bare)
     author.git("remote", "add", "origin", bare)
     author.bare = bare
@@ -27,7 +25,7 @@ def remote(tmp_path):
 
 
 def clone(remote, machine):
-    project = Project(remote.bare.parent / machine, cloned_from=remote.bare)
+    project = StandIn(remote.bare.parent / machine, cloned_from=remote.bare)
     project.name_machine(machine)
     return project
 
@@ -42,10 +40,9 @@ def on_branch(remote, *arguments):
     return remote.git("--git-dir", remote.bare, *arguments)
 
 
-@pytest.mark.slow
 def test_an_interrupted_run_keeps_its_commits_and_resumes(remote):
     project, first = clone(remote, "runner"), remote.commits[0]
-    command = ["make", "--silent", "history", SERIES, f"COMMITS={first} {first}..main"]
+    command = ["make", "--silent", "history", f"COMMITS={first} {first}..main"]
     options = {"cwd": project.root, "env": project.environment, "start_new_session": True}
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options) as run:
         assert run.stdout.readline() == f"{first[:8]} stored (1 of 3)\n"
@@ -53,44 +50,39 @@ def test_an_interrupted_run_keeps_its_commits_and_resumes(remote):
     finished = stored(project)
     assert list(finished) == [first[:8]]
 
-    assert project.make("history", SERIES).count("stored") == 2
+    assert project.make("history").count("stored") == 2
     assert stored(project).keys() == {commit[:8] for commit in remote.commits}
     assert finished.items() <= stored(project).items()
-    assert project.make("history", SERIES, "COMMITS=main") == "No commit is new."
+    assert project.make("history", "COMMITS=main") == "No commit is new."
     assert "no-such" in project.run("make", "history", "COMMITS=no-such").stderr
 
 
-@pytest.mark.slow
 def test_publishing_twice_and_from_a_second_fresh_clone(remote):
     first = clone(remote, "runner")
-    assert "(1 of 1)" in first.make("history", SERIES)
-    for _ in range(2):
-        table = first.make("peers", "PEERS_ARGS=--ops pack_varlen_batch --iters 1")
-        assert "| pruning | no peer | " in table
+    assert "(1 of 1)" in first.make("history")
     assert first.make("publish") == "Pushed asv-results\nPushed gh-pages"
     assert first.make("publish").startswith("asv-results is up to date")
     assert first.git("status", "--porcelain") == ""
-    assert "rank.cu" in on_branch(remote, "show", "gh-pages:index.html")
 
     newer = remote.commit("A later commit")
     remote.git("push", "origin", "main")
     second = clone(remote, "second")
     second.name_machine("runner")
-    assert second.make("history", SERIES) == f"{newer[:8]} stored (1 of 1)"
+    assert second.make("history") == f"{newer[:8]} stored (1 of 1)"
     second.make("publish")
     # The first clone is now behind, and must not take the later commit off the site.
-    first.make("publish")
+    first.make("publish", "PUBLISH_ARGS=--keep")
     page = on_branch(remote, "show", "gh-pages:index.html")
+    assert page == (first.root / ".asv/html/index.html").read_text().strip()
     assert all(subject in page for subject in ("Commit number 2", "A later commit"))
     assert on_branch(remote, "ls-tree", "-r", "asv-results").count(".json.gz") == 2
 
 
 @pytest.mark.parametrize("branch", ["asv-results", "gh-pages"])
-@pytest.mark.slow
 def test_a_publish_that_is_overtaken_loses_nothing(remote, branch):
     slow, quick = clone(remote, "slow-machine"), clone(remote, "quick-machine")
     for project in (slow, quick):
-        project.make("history", SERIES)
+        project.make("history")
     # Just before its first push to the branch, the other clone publishes from start to end.
     hook, folder = slow.root / ".git/hooks/pre-push", shlex.quote(str(quick.root))
     hook.write_text(
@@ -105,7 +97,6 @@ def test_a_publish_that_is_overtaken_loses_nothing(remote, branch):
         )
 
 
-@pytest.mark.slow
 def test_a_remote_out_of_reach_is_an_error(remote):
     project = clone(remote, "runner")
     project.git("remote", "set-url", "origin", remote.bare.with_name("gone.git"))
@@ -117,21 +108,11 @@ def test_a_remote_out_of_reach_is_an_error(remote):
     )
 
 
-def test_a_stored_file_is_never_replaced(tmp_path):
-    for content in (b"first", b"second"):
-        store.add(tmp_path / "machine" / "file", content)
-    assert [path.read_bytes() for path in (tmp_path / "machine").iterdir()] == [b"first"]
-
-
-@pytest.mark.parametrize(
-    ("content", "complaint"),
-    [
-        (gzip.compress(b"{}")[:-5], "expected stored results"),
-        (b"\x1f\x8b\x08\x00\x00\x00\x00\x00\x00\x03\xff\xff\xff", "expected stored results"),
-    ],
-    ids=["cut", "garbled"],
-)
-def test_damaged_results_are_named_before_asv_sees_them(tmp_path, content, complaint):
-    (tmp_path / "a.json.gz").write_bytes(content)
-    with pytest.raises(Refusal, match=complaint):
-        store.load_results(tmp_path / "a.json.gz")
+def test_a_damaged_file_is_never_pushed_and_one_already_there_is_skipped(remote):
+    project, name = clone(remote, "runner"), "runner/0badf11e-env.json.gz"
+    project.make("history")
+    (project.root / ".asv/history" / name).write_bytes(gzip.compress(b"{}"))
+    for target in ("publish", "history"):
+        done = project.run("make", target)
+        assert (done.returncode, name in done.stderr) == (2, True)
+    assert on_branch(remote, "branch", "--format=%(refname:short)") == "main"

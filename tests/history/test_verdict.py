@@ -2,7 +2,7 @@
 import pytest
 import torch
 
-from history import check, series, verdict
+from history import check, summary, verdict
 from history.series import Name, Value
 
 RIGHT, SHARE = "track_within_tolerance", "track_tolerance_used"
@@ -85,7 +85,10 @@ def test_a_series_that_the_suite_skips_on_both_commits_fails():
 def test_only_the_lack_of_triton_excuses_a_series(monkeypatch, triton, excused):
     monkeypatch.setattr(check.suite.machine, "default_device", lambda: torch.device("cpu"))
     monkeypatch.setattr(check.suite.machine, "package_version", lambda _: triton)
-    classes = [{each.cls for each in names} for names in check.expected(["^activation"])]
+    classes = [
+        {each.cls for each in names}
+        for names in check.expected([r"^activation\.(PortableCpu|Sm90|Simulated)\."])
+    ]
     assert classes == [{"PortableCpu", "Sm90", "Simulated"} - excused, excused]
 
 
@@ -104,6 +107,25 @@ def test_a_timing_counts_only_if_it_rises_every_time(monkeypatch):
     assert ({each.name.case for each in found}, asked) == ({"always", "error"}, [3, 2])
 
 
-def test_titles():
-    assert series.title("codec.GpuProduct.track_gpu_time") == "codec, GPU product: GPU time"
-    assert series.title("mamba3.Sm90.track_spills") == "mamba3, sm_90: spills"
+def test_a_repeat_that_fails_clears_no_suspect(monkeypatch):
+    before, after = {name("op"): timing(1)}, {name("op"): timing(2)}
+    failed = {"env": check.Comparison("device", {name("op"): Value(None)}, after)}
+    monkeypatch.setattr(check, "measure", lambda *_: failed)
+    assert check.confirmed({"env": verdict.findings(before, after)}, "base", "head")["env"]
+
+
+def test_raw_cpu_time_has_a_wider_margin_and_a_negative_value_is_no_rise():
+    loop = Name("family.CpuLoop.time_100_calls")
+    found = [verdict.findings({loop: timing(1)}, {loop: timing(rise)}) for rise in (1.4, 1.6)]
+    assert list(map(len, found)) == [0, 1]
+    before = {name("same"): -5, name("risen"): -5}
+    assert faults(before, before | {name("risen"): -4}) == [("risen", "error worse")]
+
+
+def test_the_summary_gives_gains_and_fits_a_screen():
+    now = {name(f"op{number} 1", "track_gpu_time"): timing(1e-6) for number in range(99)}
+    lines = "\n".join(summary.lines(dict.fromkeys(now, timing(2e-6)), now)).splitlines()
+    assert "family.op0 GPU time 2.00× better op0 1 2 µs 1 µs" in [
+        " ".join(x.split()) for x in lines
+    ]
+    assert len(lines) < 55
