@@ -57,16 +57,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     with path.open("w") as log:
         flags = ["--show-stderr", *others, *(f"--bench={each}" for each in options.bench)]
         status = checkout.asv("run", *flags, "HEAD^!", log=log)
-        site = [sys.executable, "-m", "history.site"]
-        status = status or subprocess.run(site, cwd=checkout.ROOT, stderr=log).returncode
     if status:
         print(*path.read_text(errors="replace").splitlines()[-_LOG_LINES_SHOWN:], sep="\n")
+    site = [sys.executable, "-m", "history.site"]
+    site_status = 0 if status else subprocess.run(site, cwd=checkout.ROOT).returncode
     for result, time in _modification_times().items():
         if before.get(result) != time:
             _summarize(store.load_results(result), options.bench)
     if status:
-        print(f"\nSomething failed; {_LOG} says why.")
-    return status
+        print(f"\nasv failed; {_LOG} says why.")
+    return status or site_status
 
 
 if __name__ == "__main__":

@@ -117,7 +117,7 @@ def _identity(regression: dict[str, str]) -> str:
 
 def _described(regression: dict[str, str], site: str) -> str:
     values = _code("{series}: {before} to {after}".format(**regression))
-    commits = "..".join(filter(None, (regression["good"], regression["bad"])))
+    commits = f"{regression['good'][:8]}..{regression['bad'][:8]}"
     page = quote(regression["page"], safe="/#?=&%+")
     link = f" ([graph]({site.rstrip('/')}/{page}))" if site else ""
     return f"- {_identity(regression)}\n  {values}, in {_code(commits)}{link}"
@@ -125,13 +125,16 @@ def _described(regression: dict[str, str], site: str) -> str:
 
 def issue(listing: Path, site: str) -> str:
     """Keeps one issue in step with the site's open regressions."""
-    found = json.loads(listing.read_text("utf-8"))
+    groups: dict[str, dict[str, str]] = {}
+    for regression in json.loads(listing.read_text("utf-8")):
+        groups.setdefault(_identity(regression), regression)  # The worst comes first.
+    found = list(groups.values())
     issues = _listed("issues", state="all", creator=_BOT)
     old = _ours((each for each in issues if "pull_request" not in each), _REGRESSIONS)
     if not old and not found:
         return "No open regression"
     rows = [_described(each, site) for each in found[:_MAX_REGRESSIONS]]
-    others = dict.fromkeys(f"- {_identity(each)}" for each in found[_MAX_REGRESSIONS:])
+    others = [f"- {_identity(each)}" for each in found[_MAX_REGRESSIONS:]]
     advice = "`make bisect` narrows a range, and `benchmarks/accepted.toml` accepts a rise."
     text = "\n".join([*rows, *others, "", advice]) if found else "None is open."
     body = f"{_REGRESSIONS}\n{text}"[: 2 * _MAX_CHARACTERS]
@@ -140,7 +143,7 @@ def issue(listing: Path, site: str) -> str:
             **_call("POST", "issues", title="Regressions on main", body=body)
         )
     path = f"issues/{old['number']}"
-    new = [name for name in dict.fromkeys(map(_identity, found)) if name not in old["body"]]
+    new = [name for name in groups if name not in old["body"]]
     # An issue that someone closed stays so until there is news.
     state = "open" if new else old["state"] if found else "closed"
     if (body, state) != (old["body"], old["state"]):

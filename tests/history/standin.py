@@ -43,14 +43,12 @@ def new_python(folder, *paths):
 
 
 class StandIn(Project):
-    def __init__(self, folder, cloned_from=None, suite=SMALL_SUITE, depth=None):
+    def __init__(self, folder, cloned_from=None, suite=SMALL_SUITE):
         self.home, self.root = folder / "home", folder / "project"
         self.home.mkdir(parents=True)
         self.root.mkdir()
         if cloned_from:
-            self.git(
-                "clone", *([f"--depth={depth}"] if depth else []), f"file://{cloned_from}", "."
-            )
+            self.git("clone", cloned_from, ".")
         else:
             self._populate(suite)
         self.write(self.home / "packages/torch.py", TORCH.format(version="0.0"))
@@ -73,7 +71,6 @@ class StandIn(Project):
         ):
             self.write(name, (ROOT / name).read_text())
         self.write("benchmarks/harness/suite.py", "selected = tracked_classes = lambda *_: []\n")
-        self.write("benchmarks/harness/measuring.py", "")
         self.write("benchmarks/plain.py", suite)
         shutil.copy(ROOT / "asv.conf.json", self.root)
         self.configure(build_command=[], install_command=[_INSTALL], uninstall_command=[])

@@ -8,6 +8,7 @@ import shutil
 import pytest
 import torch
 
+from history import units
 from tests.history.project import ROOT, Project
 from tests.history.standin import rows
 
@@ -49,9 +50,11 @@ def test_make_bench_measures_publishes_and_sums_up(project):
     assert set(values["layout.PortableCpu.track_within_tolerance"]) == {1}
     assert sum("CpuLoop.time_" in name for name in values) >= 5
     assert all(math.isfinite(value) and value > 0 for row in values.values() for value in row)
-    graphs = project.root.glob(".asv/html/graphs/*/**/torch-*/**/swiglu.Swiglu.time_call.json")
-    expected = pytest.approx(values["swiglu.Swiglu.time_call"][0], rel=1e-3)
-    assert json.loads(next(graphs).read_text())[0][1] == expected
+    for track, unit in (("track_error", "1 + ULP"), ("track_damped_wall_ratio", "ratio^0.25")):
+        name = f"PortableCpu.{track}"
+        real = [units.of(unit).real(value) for value in values[name]]
+        graphs = project.root.glob(f".asv/html/graphs/*/**/torch-*/**/activation.{name}.json")
+        assert json.loads(next(graphs).read_text())[0][1] == pytest.approx(real, rel=1e-4)
     assert not list(project.root.glob(".*/**/site-packages/torch"))
 
     for _ in range(2):

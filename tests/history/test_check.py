@@ -1,6 +1,7 @@
 """`make check` from end to end, on ordinary benchmarks of a stand-in project."""
 
 # ruff: noqa: RUF001
+import json
 import re
 import zipfile
 
@@ -82,6 +83,11 @@ def test_every_kind_of_benchmark_is_judged_stored_and_shown(tmp_path):
     assert done.returncode != 0
 
     assert project.make("history", f"COMMITS={first} HEAD").count("stored") == 2
+    project.make("site")
+    listing = project.root / ".asv/html/open-regressions.json"
+    assert {"plain.Mixed", "plain.NoParameters", "plain.timeraw_sleep", "deep.er"} == {
+        each["op"] for each in json.loads(listing.read_text())
+    }
 
 
 def test_a_branch_is_not_blamed_for_what_main_gained(project):

@@ -123,7 +123,7 @@ def test_one_issue_follows_the_open_regressions(api, send):
         return [each["state"] for each in api.lists.get("issues", [])]
 
     assert report() == []
-    assert report("first") == report("first") == ["open"]
+    assert report("first") == report("first", "first") == ["open"]
     (issue,), news = api.lists["issues"], f"issues/{api.lists['issues'][0]['number']}/comments"
     assert api.writes == 1
     assert "(https://example.com/site/case.html#a%20b%29)" in issue["body"]

@@ -116,3 +116,13 @@ def test_a_damaged_file_is_never_pushed_and_one_already_there_is_skipped(remote)
         done = project.run("make", target)
         assert (done.returncode, name in done.stderr) == (2, True)
     assert on_branch(remote, "branch", "--format=%(refname:short)") == "main"
+
+    remote.git("switch", "--orphan", "asv-results")
+    (remote.root / "runner").mkdir()
+    (project.root / ".asv/history" / name).rename(remote.root / name)
+    remote.git("add", "runner")
+    remote.git("commit", "--message", "Damage")
+    remote.git("push", "origin", "asv-results")
+    done = project.run("make", "publish")
+    assert (done.returncode, name in done.stdout + done.stderr) == (0, True), done.stderr
+    assert "Commit number 2" in on_branch(remote, "show", "gh-pages:index.html")
