@@ -17,7 +17,7 @@ from asv import commands, environment, util
 from asv.results import Results
 
 from benchmarks.harness import selection
-from history import asv_compat, asv_environment, checkout, store
+from history import asv_compat, asv_environment, checkout, register, store
 from history.checkout import Refusal
 
 _MEASURING = {"Run", "Continuous", "Find", "Profile", "Check", "Setup"}
@@ -83,6 +83,8 @@ def _prepare(command: str, conf: Any, arguments: Namespace, stack: ExitStack) ->
     if command in _MEASURING:
         for each in environment.get_environments(conf, arguments.env_spec, verbose=False):
             asv_environment.require_usable(each)
+        if not getattr(arguments, "machine", None) and asv_environment.host_has_torch():
+            register.register()
     if command == "Profile":
         _refuse_to_profile_a_record(arguments.benchmark)
     if command in _READING and getattr(conf, "read_every_store", False):

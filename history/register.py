@@ -1,4 +1,4 @@
-"""Registers this machine with asv, unless asv knows it: `python -m history.register`.
+"""Registers this machine with asv, unless asv knows it.
 
 asv's defaults hold the host name, kernel version and RAM size, and each change of them starts a
 new series. These values stay the same on any host with the same hardware.
@@ -19,7 +19,3 @@ def register() -> str:
     hardware = re.sub(r"\W+", "-", machine.series_facts()["device"]).strip("-").lower()
     facts = {"os": platform.system(), "arch": platform.machine(), "cpu": machine.cpu_model()}
     return asv_compat.add_machine(hardware, facts)
-
-
-if __name__ == "__main__":
-    print(f"asv knows this machine as {register()}")

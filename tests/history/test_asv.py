@@ -31,7 +31,6 @@ def project(tmp_path_factory):
     shutil.copytree(project.home / "aside", project.package, dirs_exist_ok=True)
     project.commit()
     project.make(".venv/.has-bench")
-    project.succeed(".venv/bin/python", "-m", "history.register")
     return project
 
 
