@@ -181,7 +181,7 @@ class Encoding(_Codec):
         return (self.normal(device, *self.size),)
 
     def truth(self, inputs: Inputs) -> Truth:
-        return Truth(inputs[0].double(), torch.float32, min_unit=1.0)
+        return Truth(inputs[0].double(), torch.float32, least_unit=1.0)
 
     def comparable(self, result: Any) -> torch.Tensor:
         return codec_truth.weight(*result).float()

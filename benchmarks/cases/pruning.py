@@ -79,7 +79,7 @@ class Rank(_Pruning):
         return (pruning_truth.matrices(self.variant, *self.size).to(device),)
 
     def truth(self, inputs: Inputs) -> Truth:
-        return Truth(pruning_truth.rank(*inputs).double(), torch.float32, min_unit=1.0)
+        return Truth(pruning_truth.rank(*inputs).double(), torch.float32, least_unit=1.0)
 
     def comparable(self, result: Any) -> torch.Tensor:
         return result.float()

@@ -18,7 +18,7 @@ class Truth(NamedTuple):
     """In float64."""
     dtype: torch.dtype
     """The dtype that the result must have."""
-    min_unit: torch.Tensor | float = 0.0
+    least_unit: torch.Tensor | float = 0.0
     """An absolute error that counts as one ULP wherever the ULP is smaller."""
     rounded: torch.Tensor | None = None
     """The result itself, for ops that define it exactly."""
@@ -81,11 +81,11 @@ def measure(result: object, truth: Truth) -> Errors:
         return NO_RESULT
     if (result.shape, result.dtype) != (truth.values.shape, truth.dtype):
         return NO_RESULT
-    min_unit = torch.as_tensor(truth.min_unit, dtype=torch.float64, device=result.device)
+    least_unit = torch.as_tensor(truth.least_unit, dtype=torch.float64, device=result.device)
     ulps = truth.values.new_empty(result.numel())
     products = truth.values.new_zeros(4)
     for found, exact, smallest, target in _chunks(
-        result, truth.values, min_unit.expand(result.shape), ulps
+        result, truth.values, least_unit.expand(result.shape), ulps
     ):
         got, wanted = _comparable(found, exact, truth.dtype)
         difference = (got - wanted).abs()

@@ -8,8 +8,8 @@ from benchmarks.harness import errors
 from benchmarks.harness.errors import WORST, Truth
 
 
-def measure(result, exact, dtype=torch.float16, min_unit=0.0):
-    truth = Truth(torch.tensor(exact, dtype=torch.float64), dtype, min_unit)
+def measure(result, exact, dtype=torch.float16, least_unit=0.0):
+    truth = Truth(torch.tensor(exact, dtype=torch.float64), dtype, least_unit)
     return errors.measure(torch.tensor(result).to(dtype), truth)
 
 
