@@ -82,12 +82,7 @@ def bind_both_passes(function: Any, inputs: Inputs) -> Calls:
     """`inputs` starts with the output's gradient. The call returns the gradient of `x`."""
     grad, x, *scalars = inputs
     x = x.detach().requires_grad_()
-
-    def call() -> torch.Tensor:
-        with torch.enable_grad():
-            return torch.autograd.grad(function(x, *scalars), x, grad)[0]
-
-    return Calls(call)
+    return Calls(lambda: torch.autograd.grad(function(x, *scalars), x, grad)[0])
 
 
 def _require(condition: bool) -> None:
@@ -177,8 +172,7 @@ def _liger_in_place(op: str, inputs: Inputs) -> Calls:
         return [half.clone().contiguous().requires_grad_() for half in x.chunk(2, dim=-1)]
 
     def call(leaves: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-        with torch.enable_grad():
-            return torch.autograd.grad(apply(*leaves), leaves, grad)
+        return torch.autograd.grad(apply(*leaves), leaves, grad)
 
     reused = halves()
     return Calls(lambda: call(reused), verified=lambda: torch.cat(call(halves()), dim=-1))

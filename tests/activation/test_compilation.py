@@ -98,6 +98,14 @@ def test_tiles_follow_one_another_as_the_work_grows(moved, written, last):
     assert set(chosen) == set(tiles.reachable_tiles(works[0]))
 
 
+def test_the_backward_pass_has_tiles_of_its_own():
+    sizes = [int(1.05**step) for step in range(500)]
+    works = [tiles.Work(n, 10 * n, 4 * n, 2, is_backward=True) for n in sizes]
+    chosen = [tile for tile, _ in itertools.groupby(tiles.choose_tile(H100, w) for w in works)]
+    assert chosen == [*tiles.TILES[:4], tiles.OUTPUT_CACHED, tiles.STREAMING]
+    assert set(chosen) == set(tiles.reachable_tiles(works[0]))
+
+
 @pytest.mark.parametrize("op", DEFINITIONS)
 @pytest.mark.parametrize("width", [1, 128, 3420, 3421, 14336])
 def test_all_token_counts_share_their_kernels(op, width):

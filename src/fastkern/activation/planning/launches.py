@@ -94,6 +94,7 @@ def _plan(
     views: Sequence[_View],
     arguments: Mapping[str, object],
     constants: Mapping[str, object],
+    is_backward: bool = False,
 ) -> Plan:
     """`views` starts with the output's."""
     shape = shape or (1,)
@@ -117,7 +118,9 @@ def _plan(
     written, *read = (
         elements * len(view.offsets) * view.packing * view.operand.dtype.itemsize for view in views
     )
-    work = Work(elements, written + sum(read), written, views[0].operand.dtype.itemsize)
+    work = Work(
+        elements, written + sum(read), written, views[0].operand.dtype.itemsize, is_backward
+    )
     chosen = tiles.choose_tile(gpu, work)
     others = [next(launches(tile)) for tile in tiles.reachable_tiles(work) if tile != chosen]
     return Plan(list(launches(chosen)), others)
@@ -163,4 +166,6 @@ def backward(
     )
     arguments = {"grad_up_ptr": None, "up_ptr": None, "scalars": scalars or None}
     constants = {"FORMULA": formula, "PAIRED": paired, "GRAD_EXPANDED": expanded}
-    return _plan(activation_backward_kernel, gpu, grad.shape, views, arguments, constants)
+    return _plan(
+        activation_backward_kernel, gpu, grad.shape, views, arguments, constants, is_backward=True
+    )

@@ -23,6 +23,7 @@ class Work(NamedTuple):
     bytes_moved: int
     bytes_written: int
     output_itemsize: int
+    is_backward: bool = False
 
 
 # Latency decides, so each thread does little and starts its loads before its turn.
@@ -35,7 +36,7 @@ CACHED = Tile(8, 8)
 # The data about fills L2, and gates that have been read make room for the rest. On data that
 # fits, the same hint costs 20%.
 SPILLING = Tile(8, 8, release_early=False, gate_eviction="evict_first")
-# The inputs overflow L2, but the output fits if they leave first. It then never waits for DRAM.
+# The data overflows L2, but the output fits if the inputs leave first, and never waits for DRAM.
 OUTPUT_CACHED = Tile(8, 8, release_early=False, gate_eviction="evict_first", eviction="evict_first")
 # DRAM decides, and a prefetch keeps it busy while the kernel before drains.
 STREAMING = Tile(8, 8, release_early=False, prefetch=True)
@@ -43,7 +44,7 @@ STREAMING = Tile(8, 8, release_early=False, prefetch=True)
 STREAMING_FP32 = STREAMING._replace(elements_per_thread=4)
 TILES = (TINY, SMALL, MEDIUM, CACHED, SPILLING, OUTPUT_CACHED, STREAMING, STREAMING_FP32)
 
-# The bounds of `OUTPUT_CACHED`, as shares of L2.
+# The bounds of `OUTPUT_CACHED` in a forward pass, as shares of L2.
 _MIN_MOVED, _MAX_WRITTEN = 1.15, 0.5
 
 
@@ -56,6 +57,9 @@ def choose_tile(gpu: Gpu, work: Work) -> Tile:
         if work.elements <= max_per_sm * gpu.multiprocessors:
             return tile
     moved, written = work.bytes_moved / gpu.l2_bytes, work.bytes_written / gpu.l2_bytes
+    if work.is_backward:
+        # It starts on rows that L2 still holds. Beyond L2's size, evicting early only loses them.
+        return CACHED if moved <= 0.5 else OUTPUT_CACHED if moved <= 1 else _streaming(work)
     if moved <= 0.7:
         return CACHED
     if moved > _MIN_MOVED and written <= _MAX_WRITTEN:
@@ -65,6 +69,8 @@ def choose_tile(gpu: Gpu, work: Work) -> Tile:
 
 def reachable_tiles(work: Work) -> list[Tile]:
     """Those that any number of the same rows can get."""
-    tiles = [TINY, SMALL, MEDIUM, CACHED, SPILLING, _streaming(work)]
+    tiles = [TINY, SMALL, MEDIUM, CACHED, _streaming(work)]
+    if work.is_backward:
+        return [*tiles, OUTPUT_CACHED]
     has_small_output = work.bytes_written * _MIN_MOVED <= work.bytes_moved * _MAX_WRITTEN
-    return [*tiles, OUTPUT_CACHED] if has_small_output else tiles
+    return [*tiles, SPILLING, OUTPUT_CACHED] if has_small_output else [*tiles, SPILLING]
