@@ -84,15 +84,11 @@ sanitize: $(VENV)/.has-test
 
 setup: $(addprefix $(VENV)/.has-,test bench lint plot oracle compilers site-test)
 
-# cuda-bindings follows no .pth file to find NVRTC, so a borrowed one is linked, file by file.
 $(VENV)/pyvenv.cfg:
 	if [ -z '$(strip $(TORCH))' ] && $(PYTHON) $(call has,torch); then \
 		$(PYTHON) -m venv $$($(PYTHON) $(call has,pip) && echo --without-pip) $(VENV) && \
 		$(PYTHON) -P -c 'import sys; print(*sys.path, sep="\n")' \
-			> "$$(echo $(VENV)/lib/python*/site-packages)/host.pth" && \
-		cd $(VENV)/lib/python*/site-packages && while read -r folder; do \
-			[ ! -d "$$folder/nvidia/" ] || [ -d nvidia ] || cp -RsH "$$folder/nvidia" .; \
-		done < host.pth; \
+			> "$$(echo $(VENV)/lib/python*/site-packages)/host.pth"; \
 	else \
 		$(PYTHON) -m venv $(VENV); \
 	fi

@@ -69,12 +69,6 @@ class HostPackages(Virtualenv):
         super().create()
         site_packages = next(Path(self._path).glob("lib/python*/site-packages"))
         (site_packages / "host.pth").write_text("".join(f"{f}\n" for f in _host_packages()))
-        # cuda-bindings looks for NVRTC in site-packages itself, and follows no .pth file.
-        link, borrowed = site_packages / "nvidia", (f / "nvidia" for f in _host_packages())
-        if link.is_symlink():
-            link.unlink()
-        if not link.exists() and (found := next(filter(Path.is_dir, borrowed), None)):
-            link.symlink_to(found)
         if is_first_use and "torch" in self._declared:
             found, named = self.run(["-c", _DEVICE], cwd=ROOT).strip(), self.requirements["device"]
             if found != named:
