@@ -121,7 +121,7 @@ def every_fault() -> list[Fault]:
             verdict.WRONG,
             "activation/kernels/elementwise.py",
             "    tl.store(out_ptr",
-            "    if up_ptr is None:\n"
+            "    if up is None:\n"
             "        y += ((index == vectors - 1)[:, None] & (lanes == VECTOR - 1)).to(y.dtype)\n",
         ),
         Fault(

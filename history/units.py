@@ -65,7 +65,7 @@ def quantity(stored: float, stored_unit: str) -> str:
     real, multiples = of(stored_unit).real(stored), _multiples(of(stored_unit))
     fitting = [name for name, size in multiples.items() if abs(real) >= size]
     name = fitting[-1] if fitting else next(iter(multiples))
-    number = f"{float(f'{real / multiples[name]:.4g}'):g}"
+    number = f"{float(f'{real / multiples[name]:.4g}'):.9g}"
     return number + name if name[:1] in ("", "%", TIMES) else f"{number} {name}"
 
 

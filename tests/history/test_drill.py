@@ -1,6 +1,10 @@
 """The part of the drill that needs no GPU."""
 
+import importlib
+import re
 import shutil
+from itertools import product
+from operator import attrgetter
 from types import SimpleNamespace
 
 import pytest
@@ -8,6 +12,7 @@ import pytest
 from benchmarks.simulators import machine_code
 from history import drill, faults
 from history.checkout import Refusal
+from history.series import Name
 from tests.history.project import ROOT, Project
 from tests.history.standin import rows
 
@@ -47,3 +52,13 @@ def test_a_missed_fault_a_wrong_name_and_a_false_alarm_fail_the_drill():
     clone = SimpleNamespace(reset=list, commit=lambda *_: None, check=lambda _: report)
     outcomes = drill.planted_faults(clone, [missed, misnamed], "")
     assert [each.has_passed for each in outcomes] == [False] * 3
+
+
+@pytest.mark.parametrize("fault", faults.cpu_slowdowns(), ids=lambda fault: fault.op)
+def test_each_slowdown_is_of_the_op_that_its_family_times(fault):
+    family = fault.op.partition(".")[0]
+    loop = importlib.import_module(f"benchmarks.{family}").CpuLoop
+    keys = (Name.of(f"{family}.CpuLoop.time", map(repr, key)) for key in product(*loop.params))
+    assert fault.op in {name.op for name in keys}
+    target = re.search(r"_thrice\((.*)\)\n$", fault.addition)[1]
+    assert callable(attrgetter(target)(importlib.import_module(f"fastkern.{family}")))
