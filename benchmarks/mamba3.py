@@ -38,23 +38,11 @@ class Gpu(suite.Recorded):
     track_p95_latency = tracks.p95_latency
 
 
-class GpuDecode(suite.Recorded):
+class GpuDecode(Gpu):
     """Decoding on a GPU."""
 
     params = (cases.DECODES,)
-    case, venue = staticmethod(cases.named), measuring.GPU
-
-    def setup(self, cache: suite.Cache, *key: str) -> None:
-        self.record = self.look_up(cache, key)
-
-    track_within_tolerance = tracks.within_tolerance
-    track_tolerance_used = tracks.tolerance_used
-    track_relative_error = _relative_error
     track_drift = _drift
-    track_peak_memory = tracks.peak_memory
-    track_gpu_time = tracks.gpu_time
-    track_median_latency = tracks.median_latency
-    track_p95_latency = tracks.p95_latency
 
 
 class GpuLoop(suite.GpuTimed):
@@ -99,20 +87,11 @@ class PortableCpu(suite.Recorded):
     track_damped_wall_ratio = tracks.damped_wall_ratio
 
 
-class CpuDecode(suite.Recorded):
+class CpuDecode(PortableCpu):
     """Decoding by the portable path, on a machine without a GPU."""
 
     params = (cases.CPU_DECODES,)
-    case, venue = staticmethod(cases.named), measuring.PORTABLE
-
-    def setup(self, cache: suite.Cache, *key: str) -> None:
-        self.record = self.look_up(cache, key)
-
-    track_within_tolerance = tracks.within_tolerance
-    track_tolerance_used = tracks.tolerance_used
-    track_relative_error = _relative_error
     track_drift = _drift
-    track_damped_wall_ratio = tracks.damped_wall_ratio
 
 
 class Neuron(suite.Recorded):
@@ -131,21 +110,11 @@ class Neuron(suite.Recorded):
     track_p95_latency = tracks.p95_latency
 
 
-class NeuronDecode(suite.Recorded):
+class NeuronDecode(Neuron):
     """Decoding on AWS Neuron."""
 
     params = (cases.DECODES[:2],)
-    case, venue = staticmethod(cases.named), measuring.NEURON
-
-    def setup(self, cache: suite.Cache, *key: str) -> None:
-        self.record = self.look_up(cache, key)
-
-    track_within_tolerance = tracks.within_tolerance
-    track_tolerance_used = tracks.tolerance_used
-    track_relative_error = _relative_error
     track_drift = _drift
-    track_median_latency = tracks.median_latency
-    track_p95_latency = tracks.p95_latency
 
 
 class Simulated(suite.Recorded):

@@ -47,21 +47,10 @@ class GpuRank(suite.Recorded):
     track_gpu_time = tracks.gpu_time
 
 
-class GpuPacking(suite.Recorded):
+class GpuPacking(Gpu):
     """Packing of variable-length batches on a GPU."""
 
     params = (cases.PACKINGS,)
-    case, venue = staticmethod(cases.named), measuring.GPU
-
-    def setup(self, cache: suite.Cache, *key: str) -> None:
-        self.record = self.look_up(cache, key)
-
-    track_within_tolerance = tracks.within_tolerance
-    track_tolerance_used = tracks.tolerance_used
-    track_error = tracks.error
-    track_peak_memory = tracks.peak_memory
-    track_gpu_time = tracks.gpu_time
-    track_wall_ratio = tracks.wall_ratio
     track_share_of_padded_bytes = _share_of_padded_bytes
 
 
@@ -123,19 +112,10 @@ class PortableCpu(suite.Recorded):
     track_damped_wall_ratio = tracks.damped_wall_ratio
 
 
-class CpuPacking(suite.Recorded):
+class CpuPacking(PortableCpu):
     """Packing, on a machine without a GPU."""
 
     params = (cases.PACKINGS,)
-    case, venue = staticmethod(cases.named), measuring.PORTABLE
-
-    def setup(self, cache: suite.Cache, *key: str) -> None:
-        self.record = self.look_up(cache, key)
-
-    track_within_tolerance = tracks.within_tolerance
-    track_tolerance_used = tracks.tolerance_used
-    track_error = tracks.error
-    track_damped_wall_ratio = tracks.damped_wall_ratio
     track_share_of_padded_bytes = _share_of_padded_bytes
 
 
