@@ -67,7 +67,7 @@ def is_distributed(value: object) -> bool:
     """Whether it is or holds a DTensor. Importing that class would take half a second."""
     if isinstance(value, list | tuple):
         return any(is_distributed(item) for item in value)
-    return hasattr(type(value), "redistribute")
+    return isinstance(value, Tensor) and hasattr(type(value), "redistribute")
 
 
 def on_shards(op: Contract, call: Callable[..., Any], inputs: Sequence[Any]) -> Any:
