@@ -203,6 +203,14 @@ def test_mixed_dtypes_under_autocast(name, op, dtypes):
             assert_identical(call(op, *inputs), wanted)
 
 
+def test_two_moves_whose_axes_differ_but_are_as_many_in_all(backend):
+    buffer = torch.randn(800, device=backend.device).bfloat16()
+    previous = buffer.as_strided((2, 8, 2, 4, 2), (385, 48, 24, 4, 2), 1)
+    current = buffer.as_strided((2, 8, 1, 4, 2), (328, 41, 41, 10, 1), 4)
+    op, inputs = "pack_causal_cache3_nhwc", (previous, current)
+    assert_identical(backend.call(op, *inputs), expected(op, inputs))
+
+
 @pytest.mark.gpu
 @pytest.mark.unsanitized
 @every_op

@@ -46,6 +46,7 @@ def _tile_offsets(
     geometry: tl.tuple,
     OPERAND: tl.constexpr,
     ACCESS: tl.constexpr,
+    MOVE: tl.constexpr,
 ) -> tl.tensor:
     row_offsets = _offsets(row, geometry.rows.axes, OPERAND, ACCESS, False)
     column_offsets = _offsets(column, geometry.columns.axes, OPERAND, ACCESS, True)
@@ -60,23 +61,28 @@ def _move_tile(
     addend_ptr: tl.tensor,
     multiplier: tl.float32,
     geometry: tl.tuple,
+    MOVE: tl.constexpr,
     CONFIG: tl.constexpr,
     HINTS: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
+    """`MOVE` numbers the launch's moves, and so keeps their code apart.
+
+    Triton 3.6 compiles a function once for all tuples with as many leaves, however they are nested.
+    """
     tile_row, tile_column = divide(tile, geometry.tiles_per_row)
     row = tile_row * CONFIG.tile_rows + tl.arange(0, CONFIG.tile_rows)
     column = tile_column * CONFIG.tile_columns + tl.arange(0, CONFIG.tile_columns)
     row_mask = (row < geometry.rows.size * CONFIG.row_multiple)[:, None]
     mask = row_mask & (column < geometry.columns.size * CONFIG.column_multiple)[None, :]
-    source_ptr += _tile_offsets(row, column, geometry, SOURCE, CONFIG.source)
-    out_ptr += _tile_offsets(row, column, geometry, OUT, CONFIG.out)
+    source_ptr += _tile_offsets(row, column, geometry, SOURCE, CONFIG.source, MOVE)
+    out_ptr += _tile_offsets(row, column, geometry, OUT, CONFIG.out, MOVE)
 
     begin(HINTS, ARCH)
     value = tl.load(source_ptr, mask, eviction_policy=HINTS.load_eviction)
     if addend_ptr is not None:
         if CONFIG.addend is not None:
-            addend_ptr += _tile_offsets(row, column, geometry, ADDEND, CONFIG.addend)
+            addend_ptr += _tile_offsets(row, column, geometry, ADDEND, CONFIG.addend, MOVE)
             addend = tl.load(addend_ptr, mask)
         else:
             addend_ptr += locate(row, geometry.rows.axes, ADDEND)[:, None]
@@ -108,7 +114,9 @@ def move_kernel(
     """One tile per program. Programs past `tiles` serve the second move, if there is one."""
     tile = tl.program_id(0)
     if second_out_ptr is None or tile < tiles:
-        _move_tile(tile, out_ptr, source_ptr, addend_ptr, multiplier, geometry, CONFIG, HINTS, ARCH)
+        _move_tile(
+            tile, out_ptr, source_ptr, addend_ptr, multiplier, geometry, 0, CONFIG, HINTS, ARCH
+        )
     else:
         _move_tile(
             tile - tiles,
@@ -117,6 +125,7 @@ def move_kernel(
             None,
             None,
             second_geometry,
+            1,
             SECOND_CONFIG,
             HINTS,
             ARCH,
