@@ -11,13 +11,15 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from tabulate import tabulate
+
 from benchmarks.harness import measuring, suite
 from benchmarks.harness.case import Unsupported
 from benchmarks.harness.progress import with_progress
 
 
 def rows() -> list[dict[str, Any]]:
-    """One for each kernel, with the most that any of its variants takes."""
+    """One for each kernel, with the maximum that any of its variants takes."""
     variants, cases = defaultdict(list), suite.cases_at(measuring.SM_90)
     for case in with_progress(cases, len(cases), "compiled", sys.stderr):
         for found in measuring.compiled_kernels(case):
@@ -42,8 +44,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         found = rows()
     except Unsupported as error:
         parser.error(f'{error}: pip install ".[compile]"')
-    for cells in (found[0], ["---"] * len(found[0]), *(row.values() for row in found)):
-        print("|", " | ".join(map(str, cells)), "|")
+    print(tabulate(found, headers="keys", tablefmt="github"))
 
 
 if __name__ == "__main__":

@@ -27,7 +27,8 @@ pytestmark = pytest.mark.skipif(not machine_code.can_compile(), reason="needs Tr
 @pytest.mark.slow
 def test_every_kernel_is_compiled_for_some_series_and_none_spills(capsys):
     kernels.main([])
-    rows = [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines()[2:]]
+    lines = capsys.readouterr().out.splitlines()[2:]
+    rows = [[cell.strip() for cell in line.strip("|").split("|")] for line in lines]
     assert {row[1]: row[4:] for row in rows} == {
         **{name: ["0", "emulator"] for name in CUDA_CPP},
         **{name: ["0", "interpreter"] for name in TRITON},
