@@ -90,6 +90,25 @@ def eager_function(
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Any, ...]:
         return input_gradients(op, gradients, saved(ctx), ctx.needs_input_grad, pull_back)
 
-    # Profiles and `grad_fn` show the class's name.
+    def forward_of_one(ctx: Any, x: Tensor, *scalars: Any) -> Any:
+        result = run(None, x, *scalars)
+        ctx.save_for_backward(x)
+        ctx.scalars = scalars
+        return result
+
+    def backward_of_one(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+        return own(gradient, *ctx.saved_tensors, *ctx.scalars), *no_gradients
+
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    first, *others = op.parameters.values()
+    own: Any = op.backward
+    no_gradients = (None,) * len(others)
+    has_one_tensor = first == "Tensor" and not any(kind.startswith("Tensor") for kind in others)
+    if has_one_tensor and isinstance(own, Contract) and op.outputs == 1 and not op.save:
+        # Small calls spend most of their time here, so the plainest case skips the sorting.
+        methods = {
+            "forward": staticmethod(forward_of_one),
+            "backward": staticmethod(backward_of_one),
+        }
+    # Profiles and `grad_fn` show the class's name.
     return type(op.name.title().replace("_", ""), (torch.autograd.Function,), methods)
