@@ -10,7 +10,7 @@ from history import standings
 from history.series import RIGHT, SHARE, SPILLS
 from history.site import sources
 from history.site.machines import FAULTS, Machine
-from history.site.regressions import ACCEPTED, ENDED, OPEN, UPGRADE, Regression
+from history.site.regressions import ACCEPTED, ENDED, OF_A_CLASS, OPEN, UPGRADE, Regression
 from history.site.story import Story
 from history.site.suite import Case, Suite
 
@@ -68,9 +68,7 @@ class CaseOnMachine:
         self.columns = in_order(self.suite, charted or columns)
         self.findings = [each for each in story.findings[machine] if each.column in columns]
         compared = machine.snapshot["cases"] if machine.snapshot and self._of_kind(TIME) else ()
-        own = (
-            c for c in compared if (c["family"], " ".join(c["key"])) == (case.family, case.title)
-        )
+        own = (c for c in compared if f"{c['family']}/{' '.join(c['key'])}" == case.name)
         self.compared = next(own, None)
 
     def _of_kind(self, wanted: int) -> list[int]:
@@ -90,7 +88,7 @@ class CaseOnMachine:
 
     def best_peer(self, clock: str) -> dict[str, Any] | None:
         found = self.compared and standings.best_peer(self.compared, clock)
-        return {"ratio": found[0], "peer": found[1]} if found else None
+        return {"ratio": round(found[0], 4), "peer": found[1]} if found else None
 
     def row(self) -> dict[str, Any]:
         def worst(wanted: int) -> dict[str, Any] | None:
@@ -117,28 +115,25 @@ class CaseOnMachine:
         return self.compared["peers"] | {"floor": self.compared["floor"]} if self.compared else {}
 
     def _references(self, column: int) -> list[dict[str, Any]]:
-        track, lines = self.suite.names[column].track, []
+        track = self.suite.names[column].track
+        if track == SHARE:
+            return [{"name": "limit", "value": 100, "kind": "limit"}]
         clock, yardsticks = _TIMINGS.get(track, (None, ()))
         times = {name: each[clock] for name, each in self._rivals().items() if each.get(clock)}
         if yardsticks == ("floor",):
             times = times if "floor" in times else {"floor": 1}
-        scale = (
-            next((times[name] for name in yardsticks if name in times), None) if yardsticks else 1
-        )
-        for name, value in sorted(times.items(), key=lambda each: each[1]) if scale else ():
-            lines.append((name, value / scale, "floor" if name == "floor" else "peer"))
-        if track == SHARE:
-            lines.append(("limit", 100, "limit"))
-        return [dict(zip(("name", "value", "kind"), each, strict=True)) for each in lines]
+        scales = [times[name] for name in yardsticks if name in times] if yardsticks else [1]
+        return [
+            {"name": name, "value": time / scale, "kind": "floor" if name == "floor" else "peer"}
+            for scale in scales[:1]
+            for name, time in sorted(times.items(), key=lambda each: each[1])
+        ]
 
     def _ranges(self, column: int) -> list[dict[str, Any]]:
         """A rise marks its own series, and a fault every series of its class."""
         own, marks = self.suite.names[column].of_track(""), []
-        for each in (
-            self.story.findings[self.machine] if column not in self.columns else self.findings
-        ):
-            is_shared = not each.is_rise and each.finding.name.of_track("") == own
-            is_shared &= not each.finding.fault.endswith("failed")
+        for each in self.story.findings[self.machine]:
+            is_shared = each.finding.fault in OF_A_CLASS and each.finding.name.of_track("") == own
             if each.status != UPGRADE and (each.column == column or is_shared):
                 rise = "regression" if each.status == OPEN else ACCEPTED
                 label = rise if each.is_rise else each.finding.fault

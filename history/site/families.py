@@ -20,7 +20,7 @@ _TIME_SPAN, _PERCENT_SPAN = 0.2, 20
 
 class Trend(NamedTuple):
     last: float
-    points: list[tuple[float, float]]
+    points: list[list[float]]
     """From 0 to 100 on both axes, with y downwards."""
 
 
@@ -32,9 +32,7 @@ def _trend(values: np.ndarray, least_span: float) -> Trend | None:
     middle, span = (shown.max() + shown.min()) / 2, max(np.ptp(shown), least_span)
     x = 100 * ends / ends[-1] if ends[-1] else np.array([100.0])
     y = 50 - 100 * (shown - middle) / span
-    return Trend(
-        float(values[-1]), list(zip(x.round(1).tolist(), y.round(1).tolist(), strict=True))
-    )
+    return Trend(float(values[-1]), np.column_stack([x, y]).round(1).tolist())
 
 
 class Card:
@@ -42,10 +40,8 @@ class Card:
         suite, self.machine, self.family = story.suite, machine, family
         own = [case for case in story.cases(machine) if case.family == family]
         columns = [column for case in own for column in case.columns if machine.has[column]]
-        self.cases, self.places = (
-            len(own),
-            suite.benchmarks[suite.names[columns[0]].benchmark].places,
-        )
+        self.cases = len(own)
+        self.places = suite.benchmarks[suite.names[columns[0]].benchmark].places
         self.is_portable = any(suite.names[column].track == cases.DAMPED for column in columns)
         self.failing = len({suite.case_of[c].name for c in columns if machine.fault(c)})
         self.standing = machine.snapshot and standings.of_family(machine.snapshot, family)
@@ -62,20 +58,19 @@ class Card:
         self.time = self._time_trend(timed)
 
         shares = [column for column in columns if suite.names[column].track == SHARE]
-        table = self._table(shares, keeps_failures=False)
+        table = self._table(shares)
         self.error = _trend(np.fmax.reduce(table, axis=1, initial=0), _PERCENT_SPAN)
         self.worst = shares[np.argmax(np.nan_to_num(table[-1]))] if self.error else None
 
-    def _table(self, columns: list[int], keeps_failures: bool) -> np.ndarray:
+    def _table(self, columns: list[int]) -> np.ndarray:
         """The commits that measured any of the series, each with all their newest values."""
         real, stored = self.machine.real[:, columns], self.machine.stored[:, columns]
-        is_gone = (stored == SKIPPED) if keeps_failures else np.isnan(real) & ~np.isnan(stored)
-        table = carried_forward(np.where(is_gone, np.inf, real))
-        return np.where(np.isinf(table), np.nan, table)[~np.isnan(real).all(axis=1)]
+        table = carried_forward(np.where(stored == SKIPPED, SKIPPED, real))
+        return np.where(table == SKIPPED, np.nan, table)[~np.isnan(real).all(axis=1)]
 
     def _time_trend(self, columns: list[int]) -> Trend | None:
         """Time over the first commit's. Each step compares the cases that both its commits have."""
-        table = self._table(columns, keeps_failures=True)
+        table = self._table(columns)
         changes = np.diff(np.log(np.where(table > 0, table, np.nan)), axis=0, prepend=np.nan)
         means = np.nansum(changes, axis=1) / np.maximum((~np.isnan(changes)).sum(axis=1), 1)
         return _trend(np.exp(np.cumsum(means)), _TIME_SPAN)

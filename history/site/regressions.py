@@ -22,6 +22,8 @@ OPEN, ACCEPTED, UPGRADE = "open", "accepted", "upgrade"
 ENDED = "no longer measured"
 _ASV_THRESHOLD = 0.05
 _WRONG_RESULTS = (verdict.CRASHES, verdict.NAN, verdict.WRONG)
+OF_A_CLASS = (*_WRONG_RESULTS, ENDED)
+"""Faults that all tracks of a class and its parameters share."""
 
 
 class Range(NamedTuple):
@@ -106,9 +108,8 @@ def _fault(suite: Suite, machine: Machine, column: int) -> Regression:
     else:
         severity, fault = (2, 1), f"{suite.benchmarks[name.benchmark].title} failed"
     remark = "" if len(sound) else " since it was first measured"
-    return Regression(
-        Finding(severity, fault, name, before, after, remark), column, [Range(good, bad)]
-    )
+    finding = Finding(severity, fault, name, before, after, remark)
+    return Regression(finding, column, [Range(good, bad)])
 
 
 def _ended(suite: Suite, machine: Machine, column: int) -> Regression:
@@ -178,11 +179,9 @@ def _steps(suite: Suite, machine: Machine, column: int, rules: Rules) -> Iterato
 
 def find(suite: Suite, machine: Machine, rules: Rules) -> list[Regression]:
     """Each series is judged by its own newest result, so a partial run changes no other."""
-    found, per_class = [], {}
+    found, per_class, columns = [], {}, np.flatnonzero(machine.has).tolist()
     # A whole class crashes or ends at once. Its share of the tolerance says most about that.
-    for column in sorted(
-        np.flatnonzero(machine.has).tolist(), key=lambda c: suite.names[c].track != SHARE
-    ):
+    for column in sorted(columns, key=lambda column: suite.names[column].track != SHARE):
         if machine.has_ended(column):
             each = _ended(suite, machine, column)
         else:

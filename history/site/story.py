@@ -70,6 +70,8 @@ class Story:
         self._note(
             f"Results could not be placed, as {self.branch} lacks their commits: {why}", items
         )
+        self.is_complete = not self.notices
+        """Whether every result that may bear on today's series was read and placed."""
         heading = "Results are left out of benchmarks that were removed or have changed since"
         self._note(heading, sorted(reader.outdated))
 

@@ -50,7 +50,7 @@ def test_whole_models_come_first_then_regressions_then_families(planted):
 
 def test_a_case_has_all_its_series_with_its_peers_and_floor(planted):
     row, view = planted.case("kernels/slow 1x8")
-    assert (row["gpu"]["peer"], row["gpu"]["ratio"]) == ("Rival", pytest.approx(11 / 13))
+    assert (row["gpu"]["peer"], row["gpu"]["ratio"]) == ("Rival", 0.8462)
     assert (row["floor"], row["tolerance"]) == (pytest.approx(13 / 8), "1 ULP")
     found = {
         each["title"]: (
@@ -240,6 +240,7 @@ def test_results_of_a_benchmark_that_has_changed_are_left_out_by_name(tmp_path):
     history.add(1)
     assert history.build().open_regressions() == []
     assert "<li>plain.time_alone</li>" in history.read("index.html")
+    assert "No open regression on box" in history.lines()
 
 
 def test_asvs_pages_show_each_branch_and_a_range_narrows_the_site(tmp_path):
@@ -297,7 +298,7 @@ def test_every_value_that_comes_with_the_repository_is_shown(tmp_path):
                 key = (
                     run["params"]["machine"],
                     run["commit_hash"],
-                    f"{name.family}/{name.case}",
+                    story.suite.case_of[story.suite.column[name]].name,
                     name.benchmark,
                 )
                 assert pytest.approx(unit.real(value.median), rel=1e-4) in shown[key], name
