@@ -14,7 +14,7 @@ from history.checkout import Refusal
 
 
 def _publish(conf: Any, range_spec: str | list[str] | None = None, pull: bool = True) -> None:
-    # Imported late, because it imports torch and every asv command loads this module.
+    # Imported late, because every asv command loads this module, even in a Python without Jinja.
     from history.site import build
 
     repo = get_repo(conf)

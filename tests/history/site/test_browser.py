@@ -309,4 +309,4 @@ def test_with_no_address_there_is_no_link_to_a_commit(browser):
     assert browser.wait_for(".change-date a")
     assert browser.all(".change-date a[href]") == []
     browser.open(case_page("kernels/slow 1x8", UNLINKED))
-    assert (len(browser.all(".finding code")), browser.all("a code")) == (4, [])
+    assert (len(browser.all(".finding li code")), browser.all("a code")) == (4, [])
