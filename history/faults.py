@@ -103,7 +103,7 @@ def every_fault() -> list[Fault]:
             "activation.silu_and_mul",
             "wall ratio",
             "activation/ops.py",
-            "    y: Tensor = (_SILU.traced ",
+            "    return (_SILU.traced ",
             f"    {_idle_microsecond()}\n",
             needs_gpu=True,
         ),

@@ -64,8 +64,7 @@ def silu_and_mul(
     """
     if input is not None or result is not None or enable_pdl is not None:
         x, out = aliases.resolve(x, out, enable_pdl, input, result)
-    y: Tensor = (_SILU.traced if is_dynamo_compiling() else _SILU.eager)(out, x)
-    return y
+    return (_SILU.traced if is_dynamo_compiling() else _SILU.eager)(out, x)
 
 
 _GELU_BACKWARD = Op(
@@ -116,8 +115,7 @@ def gelu_and_mul(
     """
     if input is not None or result is not None or enable_pdl is not None:
         x, out = aliases.resolve(x, out, enable_pdl, input, result)
-    y: Tensor = (_GELU.traced if is_dynamo_compiling() else _GELU.eager)(out, x)
-    return y
+    return (_GELU.traced if is_dynamo_compiling() else _GELU.eager)(out, x)
 
 
 _GELU_TANH_BACKWARD = Op(
@@ -168,8 +166,7 @@ def gelu_tanh_and_mul(
     """
     if input is not None or result is not None or enable_pdl is not None:
         x, out = aliases.resolve(x, out, enable_pdl, input, result)
-    y: Tensor = (_GELU_TANH.traced if is_dynamo_compiling() else _GELU_TANH.eager)(out, x)
-    return y
+    return (_GELU_TANH.traced if is_dynamo_compiling() else _GELU_TANH.eager)(out, x)
 
 
 _GELU_QUICK_BACKWARD = Op(
@@ -219,8 +216,7 @@ def gelu_quick(
     """
     if input is not None or result is not None or enable_pdl is not None:
         x, out = aliases.resolve(x, out, enable_pdl, input, result)
-    y: Tensor = (_GELU_QUICK.traced if is_dynamo_compiling() else _GELU_QUICK.eager)(out, x)
-    return y
+    return (_GELU_QUICK.traced if is_dynamo_compiling() else _GELU_QUICK.eager)(out, x)
 
 
 _SILU_QUANT = Op(
@@ -266,8 +262,7 @@ def silu_and_mul_quant(
     """
     if input is not None or result is not None or enable_pdl is not None:
         x, out = aliases.resolve(x, out, enable_pdl, input, result)
-    y: Tensor = (_SILU_QUANT.traced if is_dynamo_compiling() else _SILU_QUANT.eager)(out, x, scale)
-    return y
+    return (_SILU_QUANT.traced if is_dynamo_compiling() else _SILU_QUANT.eager)(out, x, scale)
 
 
 _MUL_SILU_BACKWARD = Op(
@@ -318,8 +313,7 @@ def mul_and_silu(
     """
     if input is not None or result is not None or enable_pdl is not None:
         x, out = aliases.resolve(x, out, enable_pdl, input, result)
-    y: Tensor = (_MUL_SILU.traced if is_dynamo_compiling() else _MUL_SILU.eager)(out, x)
-    return y
+    return (_MUL_SILU.traced if is_dynamo_compiling() else _MUL_SILU.eager)(out, x)
 
 
 _FATRELU_BACKWARD = Op(
@@ -373,8 +367,7 @@ def fatrelu_and_mul(
     """
     if input is not None or result is not None or enable_pdl is not None:
         x, out = aliases.resolve(x, out, enable_pdl, input, result)
-    y: Tensor = (_FATRELU.traced if is_dynamo_compiling() else _FATRELU.eager)(out, x, threshold)
-    return y
+    return (_FATRELU.traced if is_dynamo_compiling() else _FATRELU.eager)(out, x, threshold)
 
 
 _SWIGLUOAI_BACKWARD = Op(
