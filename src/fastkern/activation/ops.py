@@ -423,7 +423,4 @@ def swigluoai_and_mul(
     """
     if input is not None or result is not None or enable_pdl is not None:
         x, out = aliases.resolve(x, out, enable_pdl, input, result)
-    y: Tensor = (_SWIGLUOAI.traced if is_dynamo_compiling() else _SWIGLUOAI.eager)(
-        out, x, alpha, limit
-    )
-    return y
+    return (_SWIGLUOAI.traced if is_dynamo_compiling() else _SWIGLUOAI.eager)(out, x, alpha, limit)
