@@ -4,7 +4,14 @@ from __future__ import annotations
 
 import torch
 
-from benchmarks.cases.activation import CORE_OPS, FORWARD_OPS, VLLM_OPS, Activation, Training
+from benchmarks.cases.activation import (
+    CORE_OPS,
+    FORWARD_OPS,
+    VLLM_OPS,
+    Activation,
+    BackwardKernel,
+    Training,
+)
 from benchmarks.harness import measuring, suite, tracks
 from benchmarks.harness.case import DTYPES
 
@@ -128,3 +135,17 @@ class Sm90(suite.Recorded):
         self.record = self.look_up(cache, key)
 
     track_spills = tracks.spills
+
+
+class SimulatedTraining(Simulated):
+    """The backward kernel too, in Triton's interpreter."""
+
+    params = (GpuTraining.params[0], ("bf16",), ("4x1026",))
+    case = BackwardKernel
+
+
+class Sm90Training(Sm90):
+    """The backward kernel too, as compiled for an H100."""
+
+    params = (GpuTraining.params[0], ("bf16",), ("1x4096",))
+    case = BackwardKernel

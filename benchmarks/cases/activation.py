@@ -221,6 +221,14 @@ class Training(Activation):
         return {FLOOR: self._floor}
 
 
+class BackwardKernel(Training):
+    """For the simulators, which cannot differentiate a commit that has no backward kernel."""
+
+    def ours(self, inputs: Inputs) -> Calls:
+        find_op(self.family, "mul_and_silu")  # It came with those kernels.
+        return super().ours(inputs)
+
+
 def compare_cases(
     full: bool,
     on_gpu: bool,
