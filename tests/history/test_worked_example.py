@@ -20,6 +20,7 @@ def project(tmp_path):
     return project
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not machine_code.can_compile(), reason="needs Triton and NVRTC")
 def test_the_new_kernel_is_measured_and_published(project):
     project.make("bench", "ASV_ARGS=--bench ^relu")

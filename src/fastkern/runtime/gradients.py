@@ -99,16 +99,14 @@ def eager_function(
     def backward_of_one(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
         return own(gradient, *ctx.saved_tensors, *ctx.scalars), *no_gradients
 
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     first, *others = op.parameters.values()
     own: Any = op.backward
     no_gradients = (None,) * len(others)
     has_one_tensor = first == "Tensor" and not any(kind.startswith("Tensor") for kind in others)
+    methods: dict[str, Any] = {"forward": forward, "backward": backward}
     if has_one_tensor and isinstance(own, Contract) and op.outputs == 1 and not op.save:
         # Small calls spend most of their time here, so the plainest case skips the sorting.
-        methods = {
-            "forward": staticmethod(forward_of_one),
-            "backward": staticmethod(backward_of_one),
-        }
+        methods = {"forward": forward_of_one, "backward": backward_of_one}
+    methods = {name: staticmethod(method) for name, method in methods.items()}
     # Profiles and `grad_fn` show the class's name.
     return type(op.name.title().replace("_", ""), (torch.autograd.Function,), methods)
