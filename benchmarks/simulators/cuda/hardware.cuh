@@ -132,6 +132,8 @@ inline u32 max_in_warp(u32 word) {
   for (int lane = 0; lane < 32; lane++) word = lanes[lane][0] > word ? lanes[lane][0] : word;
   return word;
 }
+// Its name in old commits.
+inline u32 most_in_warp(u32 word) { return max_in_warp(word); }
 
 struct Mailbox {
   int missing;
