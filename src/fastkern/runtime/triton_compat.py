@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import struct
 import threading
 from collections.abc import Callable
@@ -46,7 +47,16 @@ def _is_whole(cubin: bytes) -> bool:
     return bool(magic == b"\x7fELF" and end <= len(cubin))
 
 
-def _intact(build: Callable[[], Any]) -> Any:
+def _remove_damaged_indices(folder: Path, name: str) -> None:
+    """Triton 3.6 reads an entry's index even when it is told to compile anew."""
+    for index in folder.glob(f"*/__grp__{name}.json"):
+        try:
+            json.loads(index.read_bytes())
+        except ValueError:
+            index.unlink(missing_ok=True)
+
+
+def _intact(build: Callable[[], Any], name: str) -> Any:
     """Triton trusts its cache, and the driver crashes on half a cubin."""
     from triton import knobs
 
@@ -55,7 +65,8 @@ def _intact(build: Callable[[], Any]) -> Any:
         if _is_whole(compiled.asm["cubin"]):
             return compiled
     except (KeyError, ValueError):
-        pass  # The entry's metadata is damaged. A fault of any other kind comes again below.
+        # The entry's metadata is damaged. A fault of any other kind comes again below.
+        _remove_damaged_indices(Path(knobs.cache.dir), name)
     with knobs.compilation.scope():
         knobs.compilation.always_compile = True
         return build()
@@ -82,7 +93,7 @@ def compile_kernel(
 
     with _changing_knobs:
         try:
-            compiled = _intact(build)
+            compiled = _intact(build, source.name)
         except OSError as error:
             with triton.knobs.cache.scope():
                 triton.knobs.cache.dir = str(cache.temporary_directory(error) / "triton")
