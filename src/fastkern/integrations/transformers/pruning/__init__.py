@@ -1,0 +1,1 @@
+"""Token pruning in vision-language models."""
