@@ -152,7 +152,7 @@ def every_fault() -> list[Fault]:
             "a new spill",
             "mamba3.decode",
             "spills",
-            "mamba3/planning.py",
+            "mamba3/planning/step.py",
             "    return Launch(\n        _STEP_KERNEL",
             "    min_blocks_per_sm = 8\n",
         ),

@@ -48,8 +48,8 @@ def test_every_kernel_is_simulated_for_some_series_and_is_right():
 
 
 def test_a_spill_is_counted(monkeypatch):
-    monkeypatch.setattr("fastkern.mamba3.planning.streams", lambda *_: True)
-    monkeypatch.setattr("fastkern.mamba3.planning.step_blocks", lambda _: 8)
+    monkeypatch.setattr("fastkern.mamba3.planning.step.streams", lambda *_: True)
+    monkeypatch.setattr("fastkern.mamba3.planning.step.step_blocks", lambda _: 8)
     record = measuring.count_spills(mamba3.named("decode 1x1 MIMO"), CPU)
     assert record.metrics["spilled bytes"] > 0
 

@@ -5,7 +5,8 @@ from itertools import accumulate
 import pytest
 import torch
 
-from fastkern.mamba3 import Mamba3Cache, Mamba3Mixer, checks
+from fastkern.mamba3 import Mamba3Cache, Mamba3Mixer
+from fastkern.mamba3.checks import prefill as checks
 from tests.backends import ops_interpreted
 from tests.mamba3.support import (
     GOLDEN_CASES,

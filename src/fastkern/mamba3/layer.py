@@ -87,6 +87,13 @@ class Layer(NamedTuple, Generic[T]):
 
 
 _LAYER_FIELDS = len(Layer._fields)
+LAYER_SCHEMA = {
+    **dict.fromkeys(("dt_bias", "D", "B_bias", "C_bias"), "Tensor"),
+    **dict.fromkeys(("mimo_x", "mimo_z", "mimo_o"), "Tensor?"),
+    **{"B_norm": "Tensor", "C_norm": "Tensor", "norm": "Tensor?"},
+    **dict.fromkeys(("headdim", "groups", "angles", "chunk_size"), "int"),
+    **{"A_floor": "SymFloat", "softplus": "bool"},
+}
 
 
 class PrefillInputs(NamedTuple, Generic[T]):

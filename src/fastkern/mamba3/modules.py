@@ -13,8 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from fastkern.mamba3 import checks, ops, settings, upstream
+from fastkern.mamba3 import ops, settings, upstream
 from fastkern.mamba3.cache import Mamba3Cache
+from fastkern.mamba3.checks.layer import cached_dtype, check_cache
 from fastkern.mamba3.layer import NORM_EPSILON, Layer, State, cache_dtypes
 from fastkern.runtime import autocast
 from fastkern.runtime.checks import (
@@ -311,8 +312,8 @@ class Mamba3Mixer(nn.Module):
         _check_is_cache(cache)
         state, dtype = State(cache.angle, cache.ssm, cache.k, cache.v), _computed_in(tokens)
         if is_any_autocast_enabled() and autocast.is_enabled(tokens.device):
-            dtype = checks.cached_dtype(state, dtype)
-        checks.check_cache(state, self.sizes, rows, dtype, tokens.device)
+            dtype = cached_dtype(state, dtype)
+        check_cache(state, self.sizes, rows, dtype, tokens.device)
         return state
 
     def _state_to_continue(self, cache: Mamba3Cache, rows: int, tokens: Tensor) -> State[Tensor]:

@@ -1,1 +1,1 @@
-"""The Mamba-3 kernels. In all of them, `CONFIG` is a `planning.Config`."""
+"""The Mamba-3 kernels. In all of them, `CONFIG` is a `planning.arguments.Config`."""

@@ -1,7 +1,7 @@
 """Where a sequence's tokens lie, and which slots of scratch memory its chunks take.
 
-`batch` is a `planning.Sequences`. Whether it is packed is read at run time, so that packed and
-plain prefills share their machine code.
+`batch` is a `planning.prefill.Sequences`. Whether it is packed is read at run time, so that packed
+and plain prefills share their machine code.
 """
 
 import triton

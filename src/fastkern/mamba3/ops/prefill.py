@@ -1,4 +1,4 @@
-"""The mixer's two ops. Their schemas are flat, and all behind them take records."""
+"""The op that mixes whole sequences."""
 
 from __future__ import annotations
 
@@ -7,17 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastkern.mamba3 import checks, planning, reference
-from fastkern.mamba3.layer import PrefillInputs, PrefillOutputs, State, StepInputs
+from fastkern.mamba3 import reference
+from fastkern.mamba3.checks import prefill as checks
+from fastkern.mamba3.layer import LAYER_SCHEMA, PrefillInputs, PrefillOutputs, State
+from fastkern.mamba3.planning import prefill as planning
 from fastkern.runtime.op import Batch, Gradient, Op
-
-_LAYER = {
-    **dict.fromkeys(("dt_bias", "D", "B_bias", "C_bias"), "Tensor"),
-    **dict.fromkeys(("mimo_x", "mimo_z", "mimo_o"), "Tensor?"),
-    **{"B_norm": "Tensor", "C_norm": "Tensor", "norm": "Tensor?"},
-    **dict.fromkeys(("headdim", "groups", "angles", "chunk_size"), "int"),
-    **{"A_floor": "SymFloat", "softplus": "bool"},
-}
 
 
 class _ContiguousOp(Op):
@@ -30,7 +24,7 @@ class _ContiguousOp(Op):
 
 PREFILL = _ContiguousOp(
     "mamba3_prefill",
-    _LAYER
+    LAYER_SCHEMA
     | {"projected": "Tensor", "cu_seqlens": "Tensor?"}
     | dict.fromkeys(State._fields, "Tensor?"),
     check=lambda *flat: checks.prefill(PrefillInputs.unflatten(flat)),
@@ -42,17 +36,6 @@ PREFILL = _ContiguousOp(
     backward=Gradient.OPAQUE_REFERENCE,
     batch=Batch(("projected", *State._fields), core_ndim=2, unless="cu_seqlens"),
     value_checks={"cu_seqlens": lambda *flat: checks.offset_values(PrefillInputs.unflatten(flat))},
-)
-
-STEP = Op(
-    "mamba3_step",
-    _LAYER
-    | {"token": "Tensor", "in_weight": "Tensor?", "out_weight": "Tensor?"}
-    | dict.fromkeys(State._fields, "Tensor!"),
-    check=lambda *flat: checks.step(StepInputs.unflatten(flat)),
-    reference=lambda *flat: reference.step(StepInputs.unflatten(flat)),
-    plan=lambda gpu, out, *flat: planning.step(gpu, out, StepInputs.unflatten(flat)),
-    batch=Batch((*State._fields, "token"), core_ndim=2),
 )
 
 
