@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import importlib.util
 import json
 import os
@@ -26,10 +27,11 @@ from benchmarks.harness import (
     suite,
     turns,
 )
-from benchmarks.harness.case import DTYPES, OURS, Case, choose
+from benchmarks.harness.case import DTYPES, OURS, Case, Unsupported, choose
 from benchmarks.harness.progress import with_progress
 
 _Item = TypeVar("_Item")
+_MODELS = "models"
 
 
 def __getattr__(name: str) -> Any:
@@ -81,6 +83,9 @@ def _cases(options: argparse.Namespace) -> list[Case]:
     for name, family in suite.families().items():
         if options.family not in (None, name):
             continue
+        # At full depth a model takes minutes, so it must be asked for.
+        if name == _MODELS and not (options.family or options.ops or options.tracked):
+            continue
         if kind == "neuron" and hasattr(family, "neuron_cases") and not options.tracked:
             cases += family.neuron_cases(options.full, options.dtypes, options.ops)
         elif options.tracked or kind == "neuron" or not hasattr(family, "compare_cases"):
@@ -108,7 +113,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     listed = [op for family in families.values() for op in getattr(family, "OPS", ())]
     tracked = [case.op for case in _tracked(None, machine.default_device().type)]
     every_op = dict.fromkeys(listed + tracked)
-    add("family", nargs="?", choices=families, help="default: every family")
+    add("family", nargs="?", choices=families, help=f"default: every family but {_MODELS}")
     add("--ops", type=_comma_list(_one_of(every_op)), help="comma list")
     add("--dtypes", type=_comma_list(_one_of(DTYPES)), help="comma list of fp16, bf16, fp32")
     add("--batch_sizes", type=sizes, help="comma list")
@@ -139,6 +144,15 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     return options
 
 
+def _run(case: Case, settings: contest.Settings) -> contest.Outcome:
+    if case.missing_libraries:
+        raise Unsupported(f"it needs {' and '.join(case.missing_libraries)}")
+    # A model holds reference cycles, so the last case's may still fill the GPU.
+    if case.family == _MODELS:
+        gc.collect()
+    return contest.run(case, settings)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     options = _parse(argv)
     device = machine.default_device()
@@ -157,7 +171,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     outcomes = []
     with nullcontext() if options.verify_only else turns.alone_on(device):
         for case in with_progress(options.cases, len(options.cases), "compared", sys.stderr):
-            outcomes.append(contest.run(case, settings))
+            try:
+                outcomes.append(_run(case, settings))
+            except Unsupported as reason:
+                tqdm.write(f"\n{' '.join(case.key)}: n/a, because {reason}")
+                continue
             tqdm.write("\n".join(["", *report.table(outcomes[-1])]))
             sys.stdout.flush()
             torch.cuda.empty_cache()
@@ -170,7 +188,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if options.plot:
         plot.save(outcomes, title, options.plot)
     any_wrong = any(row.status == contest.WRONG for o in outcomes for row in o.rows.values())
-    any_missing = any(o.rows[OURS].status != contest.OK for o in outcomes)
+    # A machine may lack a model's library, but not the commit one of its own ops.
+    expected = [case for case in options.cases if not case.missing_libraries] or options.cases
+    any_missing = sum(o.rows[OURS].status == contest.OK for o in outcomes) < len(expected)
     return int(any_wrong or any_missing or (options.gate and any(map(gate.objections, outcomes))))
 
 

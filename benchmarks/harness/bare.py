@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import importlib.util
 from unittest import mock
 
 import torch
@@ -18,6 +19,8 @@ def bind(case: Case, inputs: Inputs) -> Calls:
     from fastkern.runtime.launcher import PythonLauncher, Routes
     from fastkern.runtime.op import Op
 
+    if not importlib.util.find_spec(f"fastkern.{case.family}"):
+        raise Unsupported
     definitions = vars(importlib.import_module(f"fastkern.{case.family}.ops")).values()
     op = next((each for each in definitions if isinstance(each, Op) and each.name == case.op), None)
     if op is None or not op.takes_out:

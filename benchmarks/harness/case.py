@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import itertools
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
@@ -46,9 +47,14 @@ class Unsupported(Exception):
 
 
 def find_op(family: str, name: str) -> Any:
-    """Looks an op up in the installed fastkern, which may be older than this suite."""
+    """Looks an op up in the installed fastkern, which may be older than this suite.
+
+    `family` may hold dots, as `integrations.diffusers` does.
+    """
     module = f"fastkern.{family}"
-    if not importlib.util.find_spec(module) or not hasattr(importlib.import_module(module), name):
+    packages = itertools.accumulate(module.split("."), "{}.{}".format)
+    has_module = all(map(importlib.util.find_spec, packages))
+    if not has_module or not hasattr(importlib.import_module(module), name):
         raise Unsupported(f"this commit has no {module}.{name}")
     return getattr(importlib.import_module(module), name)
 
@@ -61,6 +67,8 @@ class Case(ABC):
 
     family: ClassVar[str]
     default_dtype: ClassVar[torch.dtype] = torch.float32
+    libraries: ClassVar[tuple[str, ...]] = ()
+    """Optional packages without which the case is n/a."""
     is_cold = False
     """Whether users meet the inputs outside L2, as they do weights."""
     has_latency = False
@@ -73,6 +81,10 @@ class Case(ABC):
         self.size = tuple(map(int, size.split("x")))
         self.dtype = next((DTYPES[word] for word in words if word in DTYPES), self.default_dtype)
         self.variant = " ".join(word for word in words if word != size and word not in DTYPES)
+
+    @property
+    def missing_libraries(self) -> list[str]:
+        return [name for name in self.libraries if not importlib.util.find_spec(name)]
 
     def normal(self, device: torch.device, *shape: int, seed: int = 1) -> torch.Tensor:
         generator = None if device.type == "meta" else torch.Generator(device).manual_seed(seed)

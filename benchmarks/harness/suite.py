@@ -122,7 +122,8 @@ def selected(patterns: Sequence[str]) -> Iterator[tuple[type[Recorded], Case, li
         names = {t: f"{cls.prefix()}.{t}" for t in dir(cls) if t.startswith("track_")}
         for case in cls.cases() if kind in cls.venue.machines else ():
             params = f"({', '.join(map(repr, case.key))})"
-            if chosen := [t for t in names if selection.includes(patterns, names[t] + params)]:
+            chosen = [t for t in names if selection.includes(patterns, names[t] + params)]
+            if chosen and not case.missing_libraries:
                 yield cls, case, chosen
 
 
