@@ -3,9 +3,10 @@
 from fastkern.codec.codebooks import default_codebooks
 from fastkern.codec.encoder import PackedWeight, encode
 from fastkern.codec.format import BITS_PER_STAGE, CB_BITS, D_SUB
-from fastkern.codec.model import Report, quantize_model
+from fastkern.codec.model import quantize_model
 from fastkern.codec.modules import QuantizedLinear
 from fastkern.codec.ops import decode, fwht
+from fastkern.codec.report import Report
 from fastkern.codec.storage import load, save
 from fastkern.codec.training import train_codebooks
 

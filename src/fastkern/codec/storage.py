@@ -15,8 +15,8 @@ from torch import Tensor, nn
 
 from fastkern.codec import checks
 from fastkern.codec.encoder import PackedWeight
-from fastkern.codec.model import check_model, replace_layers
 from fastkern.codec.modules import QuantizedLinear
+from fastkern.codec.targets import check_model, replace_layers
 from fastkern.runtime.cache import written_aside
 
 FORMAT, FORMAT_VERSION = "fastkern.codec", 1
