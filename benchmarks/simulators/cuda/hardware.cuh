@@ -135,6 +135,16 @@ inline u32 max_in_warp(u32 word) {
 // Its name in old commits.
 inline u32 most_in_warp(u32 word) { return max_in_warp(word); }
 
+inline u32 count_up(u32* counter) {
+  const u32 old = load(counter);
+  store(counter, old + 1);
+  return old;
+}
+// Blocks run one after another here, so a count that is not reached never will be.
+inline void wait_for_count(const u32* counter, u32 count) {
+  if (load(counter) < count) emulator::fail("a wait for a block that has not started");
+}
+
 struct Mailbox {
   int missing;
 
@@ -233,6 +243,9 @@ inline void multiply(double* sums, double a, double b) {
   const int g = thread_index() % 32 / 4, t = thread_index() % 4;
   for (int i = 0; i < 8; i++)
     sums[i / 4] = fma(lanes[4 * g + i % 4][0], lanes[8 * t + i][1], sums[i / 4]);
+}
+inline void multiply(double* sums, double upper, double lower, double b) {
+  multiply(sums, upper, b), multiply(sums + 2, lower, b);
 }
 inline void multiply(Half type, float* sums, Words<4> a, Words<2> b) {
   multiply(type, sums, a[0], a[1], b[0]);

@@ -16,6 +16,7 @@ _POINTER_TYPES = {
     torch.bfloat16: "*bf16",
     torch.float32: "*fp32",
     torch.float64: "*fp64",
+    torch.bool: "*u8",
     torch.int32: "*i32",
     torch.int64: "*i64",
     # Triton has no e4m3 type before sm_89, so kernels handle fp8 as bytes.

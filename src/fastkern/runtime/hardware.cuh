@@ -86,6 +86,20 @@ INLINE u32 shuffle_word(u32 word, int lane) { return __shfl_sync(~0u, word, lane
 INLINE u32 shuffle_word_xor(u32 word, int mask) { return __shfl_xor_sync(~0u, word, mask); }
 INLINE u32 max_in_warp(u32 word) { return __reduce_max_sync(~0u, word); }
 
+// Adds one to a counter that blocks share, and returns its old value. A thread that then sees the
+// new value in `wait_for_count` also sees every store that this one made or saw before.
+INLINE u32 count_up(u32* counter) {
+  __threadfence();
+  return atomicAdd(counter, 1);
+}
+// Only for work that running blocks have begun: the others may not start until this one ends.
+INLINE void wait_for_count(const u32* counter, u32 count) {
+  u32 seen;
+  do {
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
+  } while (seen < count);
+}
+
 #if CLUSTER_BLOCKS > 1
 // Lets a cluster's blocks write to each other's shared memory, without a barrier's costly fence.
 // Every thread calls `open` and later `wait_for_others`; only then may it send.
@@ -185,6 +199,16 @@ MULTIPLY_8(BFloat, "bf16")
 INLINE void multiply(double* sums, double a, double b) {
   asm volatile("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
                : "+d"(sums[0]), "+d"(sums[1]) : "d"(a), "d"(b));
+}
+
+// Two of those with one b, which are one instruction from sm_90 on.
+INLINE void multiply(double* sums, double upper, double lower, double b) {
+  if constexpr (ARCH >= 90)
+    asm volatile("mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 "
+                 "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+                 : "+d"(sums[0]), "+d"(sums[1]), "+d"(sums[2]), "+d"(sums[3])
+                 : "d"(upper), "d"(lower), "d"(b));
+  else multiply(sums, upper, b), multiply(sums + 2, lower, b);
 }
 
 INLINE void multiply(Half, float* sums, Words<4> a, Words<2> b) {
