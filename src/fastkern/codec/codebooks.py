@@ -13,7 +13,7 @@ _DEFAULTS = Path(__file__).with_name("codebooks.safetensors")
 
 
 def default_codebooks(bits: int) -> Tensor:
-    """Reads the shipped codebooks, which were trained on unit Gaussians.
+    """Reads the shipped codebooks, which were trained on unit Gaussians and lie on the byte grid.
 
     Args:
         bits: Per weight: 2, 3 or 4.

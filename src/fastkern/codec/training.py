@@ -7,6 +7,7 @@ from torch import Tensor
 from tqdm.auto import trange
 
 from fastkern.codec.format import D_SUB, ENTRIES, stages_for
+from fastkern.codec.grid import round_to_grid
 from fastkern.codec.reference import sum_entries
 from fastkern.codec.search import DEFAULT_BEAM, beam_search
 from fastkern.runtime.checks import as_count
@@ -53,6 +54,8 @@ def train_codebooks(
 ) -> Tensor:
     """Trains codebooks on unit Gaussians: k-means stage by stage, then all stages jointly.
 
+    The entries are rounded to multiples of 1/16, which the quickest product needs.
+
     Args:
         bits: Per weight: 2, 3 or 4.
         rounds: Of joint refinement.
@@ -79,4 +82,4 @@ def train_codebooks(
     codebooks = _kmeans_by_stage(draw(), stages)
     for _ in trange(rounds, desc=f"Training {bits}-bit codebooks", disable=not progress):
         codebooks = _refine(codebooks, draw(), DEFAULT_BEAM)
-    return codebooks.half()
+    return round_to_grid(codebooks.half())
