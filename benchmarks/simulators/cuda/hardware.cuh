@@ -21,7 +21,15 @@ constexpr int FIBERS = BLOCK_THREADS * CLUSTER_BLOCKS, STACK_BYTES = 1 << 15;
 // A byte's rights, for each of a call's tensors. Bit 0 allows a load and bit 1 a store.
 struct Region { u64 start, size; const u8* rights; };
 struct Barrier { int arrived, phase; };
-struct Fiber { jmp_buf context; bool done, has_waited; int exchanges, cluster_phase; };
+struct Fiber {
+  jmp_buf context;
+  bool done, has_waited, vote;
+  int exchanges, cluster_phase, started_copies, finished_copies, copy_groups;
+};
+struct Copy { void* to; const void* from; int size, group; };
+
+constexpr int MAX_COPIES = 256;
+inline Copy copies[FIBERS][MAX_COPIES];
 
 inline struct {
   const Region* regions;
@@ -110,6 +118,28 @@ template <class T>
 void store_streaming(T* address, T value) { store(address, value); }
 inline void prefetch(const void* address) { emulator::check(address, 1, 1); }
 
+// A copy spoils its target at once and fills it as late as it may, so that both races show.
+template <class T>
+void start_copy(T* to, const T* from) {
+  using namespace emulator;
+  load(from);
+  if (u64(to) % sizeof(T)) fail("a misaligned access");
+  if (self().started_copies - self().finished_copies == MAX_COPIES) fail("too many copies");
+  memset(to, 0xFF, sizeof(T));
+  const Copy copy{to, from, sizeof(T), self().copy_groups};
+  copies[state.current][self().started_copies++ % MAX_COPIES] = copy;
+}
+inline void commit_copies() { emulator::self().copy_groups++; }
+template <int PENDING>
+void wait_for_copies() {
+  using namespace emulator;
+  for (; self().finished_copies < self().started_copies; self().finished_copies++) {
+    const Copy& copy = copies[state.current][self().finished_copies % MAX_COPIES];
+    if (copy.group >= self().copy_groups - PENDING) break;
+    memcpy(copy.to, copy.from, copy.size);
+  }
+}
+
 inline void wait_for_predecessor() { emulator::self().has_waited = true; }
 inline void release_successor() {
   if (!emulator::self().has_waited) emulator::fail("a release before the wait");
@@ -118,6 +148,14 @@ inline void release_successor() {
 template <int ID, int THREADS>
 void sync_some() { emulator::meet(emulator::state.block[cluster_rank()][ID], THREADS); }
 inline void sync_block() { sync_some<0, BLOCK_THREADS>(); }
+inline bool all_in_block(bool holds) {
+  emulator::self().vote = holds;
+  sync_block();
+  const emulator::Fiber* block = &emulator::self() - thread_index();
+  for (int thread = 0; thread < BLOCK_THREADS; thread++) holds &= block[thread].vote;
+  sync_block();
+  return holds;
+}
 inline void sync_warp() { emulator::meet(emulator::state.warps[emulator::state.current / 32], 32); }
 inline u32 shuffle_word(u32 word, int lane) { return emulator::exchange(&word, 1)[lane % 32][0]; }
 inline u32 shuffle_word_xor(u32 word, int mask) {

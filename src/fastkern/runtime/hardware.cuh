@@ -67,6 +67,23 @@ INLINE void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// Starts a copy of 4, 8 or 16 bytes from global to shared memory. L2 fetches the whole line.
+template <class T>
+INLINE void start_copy(T* to, const T* from) {
+  const u32 address = __cvta_generic_to_shared(to);
+  if constexpr (sizeof(T) == 16)
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(address), "l"(from)
+                 : "memory");
+  else
+    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2;" ::"r"(address), "l"(from),
+                 "n"(int(sizeof(T))) : "memory");
+}
+// Makes a group of the copies that this thread has started since its last group. It may be empty.
+INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+// For all but this thread's latest PENDING groups. Others see the data after a barrier.
+template <int PENDING>
+INLINE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+
 // Must precede a kernel's first load or store: it may have started before its turn.
 INLINE void wait_for_predecessor() {
   if constexpr (ARCH >= 90) asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -76,6 +93,8 @@ INLINE void release_successor() {
 }
 
 INLINE void sync_block() { __syncthreads(); }
+// The same barrier, which also tells whether `holds` is true in every thread.
+INLINE bool all_in_block(bool holds) { return __syncthreads_and(holds); }
 // A barrier for THREADS threads, whole warps, that may reach it from different places. ID > 0.
 template <int ID, int THREADS>
 INLINE void sync_some() {
