@@ -109,6 +109,7 @@ void store(T* address, T value) {
   emulator::check(address, sizeof(T), 2);
   *address = value;
 }
+inline int load_from_l2(const int* address) { return load(address); }
 template <bool, class T>
 T load_once(const T* address) { return load(address); }
 template <bool, class T>

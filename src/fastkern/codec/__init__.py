@@ -2,6 +2,7 @@
 
 from fastkern.codec.codebooks import default_codebooks
 from fastkern.codec.encoder import PackedWeight, encode
+from fastkern.codec.experts import QuantizedExperts
 from fastkern.codec.format import BITS_PER_STAGE, CB_BITS, D_SUB
 from fastkern.codec.model import quantize_model
 from fastkern.codec.modules import QuantizedLinear
@@ -15,6 +16,7 @@ __all__ = [
     "CB_BITS",
     "D_SUB",
     "PackedWeight",
+    "QuantizedExperts",
     "QuantizedLinear",
     "Report",
     "decode",

@@ -13,6 +13,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fastkern.codec.encoder import PackedWeight
+from fastkern.codec.experts import QuantizedExperts, stock
 from fastkern.codec.modules import QuantizedLinear
 from fastkern.runtime import memory
 from fastkern.runtime.torch_compat import has_hooks
@@ -48,6 +49,10 @@ class Target(ABC):
     def replacement(self, packed: Sequence[PackedWeight]) -> nn.Module:
         """The module that takes its place, given the packed form of each of `weights`."""
 
+    @abstractmethod
+    def inputs(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+        """What each of `weights` multiplies in this call of the module: `(tokens, in_features)`."""
+
 
 class LinearTarget(Target):
     @staticmethod
@@ -66,6 +71,10 @@ class LinearTarget(Target):
     def replacement(self, packed: Sequence[PackedWeight]) -> nn.Module:
         (weight,) = packed
         return QuantizedLinear(weight, self.module.bias, self.module.weight.dtype)
+
+    def inputs(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+        (x,) = (*args, *kwargs.values())
+        return [x.reshape(-1, x.shape[-1])]
 
 
 class Conv1DTarget(LinearTarget):
@@ -86,8 +95,33 @@ class Conv1DTarget(LinearTarget):
         return [self.module.weight.T]
 
 
-KINDS: tuple[type[Target], ...] = (LinearTarget, Conv1DTarget)
-QUANTIZED: tuple[type[nn.Module], ...] = (QuantizedLinear,)
+class ExpertsTarget(Target):
+    """transformers' experts: each one's up projection, and then each one's down projection.
+
+    All must be encoded with the same codebooks and seed. An expert may get no tokens.
+    """
+
+    @staticmethod
+    def matches(module: nn.Module) -> bool:
+        return stock.is_experts(module)
+
+    def obstacle(self) -> str | None:
+        return stock.obstacle(self.module)
+
+    @property
+    def weights(self) -> list[Tensor]:
+        return [weight for each in stock.projections(self.module) for weight in each.weight]
+
+    def replacement(self, packed: Sequence[PackedWeight]) -> nn.Module:
+        count = len(packed) // 2
+        return QuantizedExperts(self.module, packed[:count], packed[count:])
+
+    def inputs(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+        return stock.inputs(self.module, args, kwargs)
+
+
+KINDS: tuple[type[Target], ...] = (LinearTarget, Conv1DTarget, ExpertsTarget)
+QUANTIZED: tuple[type[nn.Module], ...] = (QuantizedLinear, QuantizedExperts)
 """The classes of their replacements."""
 
 

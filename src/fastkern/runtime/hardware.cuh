@@ -27,6 +27,9 @@ INLINE T& shared_memory() {
 template <class T>
 INLINE T load(const T* address) { return *address; }
 
+// Past L1, which may hold an older value until `wait_for_predecessor`.
+INLINE int load_from_l2(const int* address) { return __ldcg(address); }
+
 // Spelled out, because the compiler sometimes takes a wide store apart.
 template <class T>
 INLINE void store(T* address, T value) {
