@@ -7,7 +7,7 @@ import math
 import torch
 
 from benchmarks.cases import layout as cases
-from benchmarks.cases import layout_peers
+from benchmarks.cases import layout_conv_input, layout_peers
 from benchmarks.harness import measuring, suite, tracks
 
 
@@ -16,7 +16,7 @@ class Gpu(suite.Recorded):
 
     params = (cases.GPU_CASES, ("bf16",))
     param_names = ("case", "dtype")
-    case, venue = cases.Layout, measuring.GPU
+    case, venue = staticmethod(cases.named), measuring.GPU
 
     def setup(self, cache: suite.Cache, *key: str) -> None:
         self.record = self.look_up(cache, key)
@@ -32,8 +32,8 @@ class Gpu(suite.Recorded):
     def track_wall_ratio_with_out(self, cache: suite.Cache, name: str, dtype: str) -> object:
         """Wall time over that of the floor, both writing to a given `out`."""
         # asv shows NaN as n/a, and None as a failure.
-        is_in_place = name.startswith(layout_peers.IN_PLACE)
-        return math.nan if is_in_place else tracks.wall_ratio_with_out(self)
+        lacks_out = name.startswith((layout_peers.IN_PLACE, layout_conv_input.OP))
+        return math.nan if lacks_out else tracks.wall_ratio_with_out(self)
 
 
 class GpuLoop(suite.GpuTimed):
@@ -70,7 +70,7 @@ class PortableCpu(suite.Recorded):
 
     params = (cases.CPU_CASES, ("bf16",))
     param_names = ("case", "dtype")
-    case, venue = cases.Layout, measuring.PORTABLE
+    case, venue = staticmethod(cases.named), measuring.PORTABLE
 
     def setup(self, cache: suite.Cache, *key: str) -> None:
         self.record = self.look_up(cache, key)
@@ -86,7 +86,7 @@ class Simulated(suite.Recorded):
 
     params = ((*cases.CPU_CASES, cases.ODD_LINES.format(2)), ("bf16",))
     param_names = ("case", "dtype")
-    case, venue = cases.Layout, measuring.SIMULATORS
+    case, venue = staticmethod(cases.named), measuring.SIMULATORS
 
     def setup(self, cache: suite.Cache, *key: str) -> None:
         self.record = self.look_up(cache, key)
@@ -101,7 +101,7 @@ class Sm90(suite.Recorded):
 
     params = ((*cases.GPU_CASES, cases.ODD_LINES.format(320)), ("bf16",))
     param_names = ("case", "dtype")
-    case, venue = cases.Layout, measuring.SM_90
+    case, venue = staticmethod(cases.named), measuring.SM_90
 
     def setup(self, cache: suite.Cache, *key: str) -> None:
         self.record = self.look_up(cache, key)

@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 
-from benchmarks.cases import layout_peers
+from benchmarks.cases import layout_conv_input, layout_peers
 from benchmarks.harness.case import DTYPES, FLOOR, Binder, Calls, Case, Inputs, choose, find_op
 from benchmarks.harness.errors import Errors, Truth, share
 
-OPS = tuple(layout_peers.EAGER)
-_POOL = "avg_pool3d_channels"
+OPS = (*layout_peers.EAGER, layout_conv_input.OP)
+_POOL, _POOL_NDHWC = _POOLS = "avg_pool3d_channels", "avg_pool3d_channels_ndhwc"
 _SCALE = 1 / 32
 
 _SIZES = ("1x64x4x32x32", "1x320x17x32x32", "1x512x4x64x64", "1x12x16x240x53")
@@ -39,9 +39,19 @@ GPU_CASES = (
     "avg_pool3d_channels 1x320x4x88x160 640,2,2,4",
     "upsample2x_quantize_fp8_static_nhwc 1x64x1x32x32",
     "upsample2x_quantize_fp8_static_nhwc 1x1024x1x88x160",
+    "patch_im2col 2x3x1x224x224",
+    "patch_im2col 64x3x1x224x224",
+    f"{_POOL_NDHWC} 1x160x4x240x416 160,1,2,4",
+    f"{_POOL_NDHWC} 1x320x4x88x160 640,2,2,4",
+    *layout_conv_input.GPU_CASES,
 )
 _CPU_FACTORS = {"channel_to_space3d": " 8,2,2,4,1", _POOL: " 32,2,2,4"}
-CPU_CASES = tuple(f"{op} 1x16x3x8x12{_CPU_FACTORS.get(op, '')}" for op in OPS)
+CPU_CASES = (
+    *(f"{op} 1x16x3x8x12{_CPU_FACTORS.get(op, '')}" for op in OPS[:12]),
+    "patch_im2col 2x3x1x28x42",
+    f"{_POOL_NDHWC} 1x16x3x8x12 32,2,2,4",
+    *layout_conv_input.CPU_CASES,
+)
 # Long lines at odd addresses have a kernel of their own.
 ODD_LINES = "add_bias_ncdhw 1x{}x3x53x53"
 
@@ -79,6 +89,8 @@ class Layout(Case):
             "add_bias_ncdhw": lambda: (new(b, c, t, h, w), new(c)),
             "update_cache2_ncdhw": lambda: (new(b, c, t, h, w), new(b, c, 2, h, w)),
             "upsample2x_quantize_fp8_static_nhwc": lambda: (new(b * t, c, h, w), _SCALE),
+            "patch_im2col": lambda: (new(b * t, h, w, c),),
+            _POOL_NDHWC: lambda: (new(b, t, h, w, c), *numbers),
         }.get(self.op, lambda: (new(b, c, t, h, w), *numbers))()
 
     def inputs_to_plan(self) -> Inputs:
@@ -86,20 +98,22 @@ class Layout(Case):
 
     def truth(self, inputs: Inputs) -> Truth:
         wide = [value.double() if torch.is_tensor(value) else value for value in inputs]
-        if self.op == _POOL:
+        if self.op in _POOLS:
+            (x, *counts), channels = inputs, 4 if self.op == _POOL_NDHWC else 1
+            groups = layout_peers.pool_groups(x.movedim(channels, 1), *counts)
             # fp32 sums depend on their order, which the op defines as that of the channels.
-            first, *others = layout_peers.pool_groups(*inputs).float().unbind(2)
-            rounded = (sum(others, first) / (1 + len(others))).to(inputs[0].dtype)
+            first, *others = groups.float().unbind(2)
+            rounded = (sum(others, first) / (1 + len(others))).to(x.dtype).movedim(1, channels)
         else:
             rounded = self.eager(inputs).allocating()
         return Truth(layout_peers.EAGER[self.op](*wide), rounded.dtype, rounded=rounded)
 
     @property
     def tolerance(self) -> str:
-        return "1 ULP from the fp32 sum" if self.op == _POOL else "the bits of eager PyTorch"
+        return "1 ULP from the fp32 sum" if self.op in _POOLS else "the bits of eager PyTorch"
 
     def tolerance_used(self, errors: Errors, inputs: Inputs, truth: Truth) -> float:
-        return share(errors.ulp_from_rounded, 1 if self.op == _POOL else 0)
+        return share(errors.ulp_from_rounded, 1 if self.op in _POOLS else 0)
 
     def ours(self, inputs: Inputs) -> Calls:
         return layout_peers.bind(find_op(self.family, self.op), self.op, inputs, takes_out=True)
@@ -122,8 +136,13 @@ class Layout(Case):
         return Calls(lambda: add(first, second), lambda: add(first, second, out=out))
 
 
+def named(name: str, dtype: str) -> Case:
+    is_conv_input = name.startswith(layout_conv_input.OP)
+    return (layout_conv_input.ConvInput if is_conv_input else Layout)(name, dtype)
+
+
 def compare_cases(
     full: bool, on_gpu: bool, dtypes: Sequence[str] | None, *filters: Any
 ) -> Sequence[Case]:
     keys = itertools.product(GPU_CASES if on_gpu else CPU_CASES, DTYPES)
-    return choose(itertools.starmap(Layout, keys), dtypes or (None if full else ["bf16"]), *filters)
+    return choose(itertools.starmap(named, keys), dtypes or (None if full else ["bf16"]), *filters)

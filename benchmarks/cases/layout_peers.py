@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from benchmarks.harness import peers
 from benchmarks.harness.case import COMPILED, Calls, Inputs, Unsupported
 
 IN_PLACE = "add_bias_ncdhw"
+FLASHRT = "flashrt/flashrt-spatiotemporal-layout"
 
 
 def _quantize(x: torch.Tensor, scale: float) -> torch.Tensor:
@@ -52,6 +55,15 @@ def pool_groups(x: torch.Tensor, channels: int, ft: int, fs: int, group: int) ->
     return blocks.reshape(b, channels, group, t // ft, h // fs, w // fs)
 
 
+def _pool_channels_last(x: torch.Tensor, *counts: int) -> torch.Tensor:
+    return pool_groups(x.movedim(4, 1), *counts).mean(2).movedim(1, 4).contiguous()
+
+
+def _patches(x: torch.Tensor, size: int = 14) -> torch.Tensor:
+    windows = x.unfold(1, size, size).unfold(2, size, size)
+    return windows.movedim(3, 5).reshape(-1, size * size * x.shape[3])
+
+
 EAGER: dict[str, Callable[..., torch.Tensor]] = {
     "ndhwc_to_ncdhw": lambda x: x.movedim(4, 1).contiguous(),
     "ndhwc_to_ncdhw_bias": lambda x, bias: (x + bias).movedim(4, 1).contiguous(),
@@ -67,6 +79,8 @@ EAGER: dict[str, Callable[..., torch.Tensor]] = {
     "update_cache2_ncdhw": _update_cache,
     "avg_pool3d_channels": lambda *inputs: pool_groups(*inputs).mean(2),
     "upsample2x_quantize_fp8_static_nhwc": _upsample,
+    "patch_im2col": _patches,
+    "avg_pool3d_channels_ndhwc": _pool_channels_last,
 }
 
 
@@ -86,11 +100,28 @@ def _compile(op: str, inputs: Inputs) -> Calls:
     return bind(peers.compiled(EAGER[op], inputs), op, inputs, takes_out=False)
 
 
-def _flashrt(op: str, inputs: Inputs) -> Calls:
-    module, x = importlib.import_module("flashrt_spatiotemporal_layout"), inputs[0]
+@functools.cache
+def _flashrt_ops() -> ModuleType | str:
+    """FlashRT's module from the Hugging Face Hub, or why there is none. The Hub is asked once."""
+    try:
+        get_kernel = importlib.import_module("kernels").get_kernel
+        return get_kernel(FLASHRT, version=1, trust_remote_code=True)
+    except Exception as error:
+        # No package, no network, or no build for this torch: each has an error of its own.
+        return f"{type(error).__name__}: {error}"
+
+
+def _flashrt_takes(op: str, x: torch.Tensor) -> bool:
     refuses_channels = "quantize" in op and (x.shape[1] % 4 != 0 or x.shape[1] > 3164)
-    if not x.is_cuda or x.dtype != torch.bfloat16 or refuses_channels:
+    refuses_images = op == "patch_im2col" and x.shape[1:] != (224, 224, 3)
+    return x.is_cuda and x.dtype == torch.bfloat16 and not refuses_channels and not refuses_images
+
+
+def _flashrt(op: str, inputs: Inputs) -> Calls:
+    if not _flashrt_takes(op, inputs[0]):
         raise Unsupported
+    if isinstance(module := _flashrt_ops(), str):
+        raise ImportError(f"kernels could not load {FLASHRT}; {module}")
     if not hasattr(module, f"{op}_bf16"):
         raise Unsupported
     return bind(getattr(module, f"{op}_bf16"), op, inputs, takes_out=True)

@@ -11,7 +11,7 @@ import torch
 
 from benchmarks import activation as classes
 from benchmarks import compare
-from benchmarks.cases import activation, activation_peers, layout, layout_peers
+from benchmarks.cases import activation, activation_peers, layout, layout_conv_input, layout_peers
 from benchmarks.cases.activation_peers import EAGER
 from fastkern import activation as ops
 
@@ -146,9 +146,10 @@ def test_the_gate_decides_the_exit_status(tmp_path, no_peers, capsys, monkeypatc
 
 def test_every_layout_op_is_verified(capsys, monkeypatch):
     monkeypatch.setattr(layout_peers, "PEERS", {})
+    monkeypatch.setattr(layout_conv_input.ConvInput, "peers", lambda self: {})
     monkeypatch.setattr(layout, "GPU_CASES", layout.CPU_CASES)
     assert compare.main(["layout", "--verify_only", "--gate"]) == 0
-    assert "12 cases, 12 accepted, 0 wrong" in capsys.readouterr().out
+    assert "15 cases, 15 accepted, 0 wrong" in capsys.readouterr().out
 
 
 @pytest.mark.slow

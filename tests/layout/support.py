@@ -34,6 +34,7 @@ def arguments(op, size, new):
         "time_unshuffle2": lambda: (new(b, 2 * c, t, h, w),),
         "channel_to_space3d": lambda: (new(b, 2 * c, t, h, w), c, 2, 2, 4, True),
         "avg_pool3d_channels": lambda: (new(b, c, t, 2 * h, 2 * w), 2 * c, 2, 2, 4),
+        "patch_im2col": lambda: (new(b * t, 2 * h, 2 * w, c), 2),
     }[op]()
 
 
@@ -52,6 +53,8 @@ def blank_out(op, inputs):
 
 def call(op, *inputs, out=None):
     """Every op as a function with `out`, the one that works in place included."""
+    if op == "patch_im2col":
+        return layout.patch_im2col(inputs[0], out, patch_size=inputs[1])
     if op != "add_bias_ncdhw":
         return getattr(layout, op)(*inputs, out=out)
     if out is None:

@@ -89,6 +89,8 @@ def test_bad_scale(device, op, scale):
         ("avg_pool3d_channels", {"group_size": 16}, ValueError, "group_size must be from 1 to 8"),
         ("avg_pool3d_channels", {"out_channels": 7}, ValueError, "= 32, got 28"),
         ("avg_pool3d_channels", {"factor_s": 3, "out_channels": 18}, ValueError, "multiples of"),
+        ("patch_im2col", {"patch_size": 3}, ValueError, "multiples of patch_size = 3, got 4x8"),
+        ("patch_im2col", {"patch_size": 0}, ValueError, "patch_size must be from 1"),
         ("ncdhw_quantize_fp8_static_ndhwc", {"scale": torch.ones(())}, TypeError, "type float"),
     ],
 )

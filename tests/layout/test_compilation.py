@@ -106,7 +106,7 @@ def warm_up(op, device, frames, width):
     fastkern.warmup(getattr(layout, op), device=device, **sizes)
 
 
-@every_op
+@pytest.mark.parametrize("op", [op for op in DEFINITIONS if op != "patch_im2col"])
 def test_warmup_reaches_every_variant_in_its_range(op):
     # On so small a GPU, small videos cross the size classes.
     gpu, frames, widths = H100._replace(multiprocessors=1, l2_bytes=2**16), range(1, 22), (7, 32)

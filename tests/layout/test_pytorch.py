@@ -32,6 +32,7 @@ FLASHRT_KEYWORDS = {
     "time_unshuffle2": "x out",
     "channel_to_space3d": "x out_channels temporal_factor spatial_factor repeats first_chunk out",
     "avg_pool3d_channels": "x out_channels factor_t factor_s group_size out",
+    "patch_im2col": "x patch_size out",
 }
 
 
@@ -197,7 +198,7 @@ def mesh(device):
         yield mesh
 
 
-@every_op
+@pytest.mark.parametrize("op", [name for name, op in DEFINITIONS.items() if op.batch])
 def test_a_dtensor_stays_sharded_by_batch(device, mesh, op):
     from torch.distributed.tensor import DTensor, Replicate, Shard
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from benchmarks.cases.layout_peers import EAGER
+from fastkern import layout
 from fastkern.runtime import indexing
 from tests.backends import BACKENDS, ops_interpreted
 from tests.layout.support import (
@@ -164,6 +165,15 @@ def test_pool_factors(backend, ft, fs, group):
     check(backend, "avg_pool3d_channels", (x, 6 * ft * fs * fs // group, ft, fs, group))
 
 
+def test_patches_feed_the_convolution_of_a_vit(backend):
+    images = torch.randn(2, 28, 42, 3, device=backend.device)
+    weight = torch.randn(5, 14, 14, 3, dtype=torch.float64, device=backend.device)
+    wanted = torch.conv2d(images.double().movedim(3, 1), weight.movedim(3, 1), stride=14)
+    found = backend.call("patch_im2col", images, 14).double() @ weight.flatten(1).T
+    torch.testing.assert_close(found, wanted.movedim(1, 3).flatten(0, 2))
+    assert layout.patch_im2col_bf16(images.new_zeros(2, 224, 224, 3)).shape == (512, 588)
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("scale", [1 / 32, 0.875, 1e30])
 def test_fp8_of_every_16_bit_value(backend, dtype, scale):
@@ -221,7 +231,8 @@ def test_more_than_2_to_the_31_elements(op):
     size = (9, 64, 2, 1024, 2048)
     inputs = arguments(op, size, lambda *s: torch.randn(s, dtype=torch.bfloat16, device="cuda"))
     result = call(op, *inputs)
-    for item in (0, len(result) // 2, len(result) - 1):
+    for item in (0, len(inputs[0]) // 2, len(inputs[0]) - 1):
         part = [v[item : item + 1] if torch.is_tensor(v) and v.ndim > 1 else v for v in inputs]
         wanted = expected(op, part).contiguous()
-        assert torch.equal(result[item : item + 1].view(torch.uint8), wanted.view(torch.uint8))
+        found = result[item * len(wanted) : (item + 1) * len(wanted)]
+        assert torch.equal(found.view(torch.uint8), wanted.view(torch.uint8))

@@ -1,5 +1,6 @@
 """Layout changes around a video VAE's convolutions."""
 
+from fastkern.layout.channels_last import ConvInput, avg_pool3d_channels_ndhwc, conv_input_ndhwc
 from fastkern.layout.ops import (
     add_bias_ncdhw,
     avg_pool3d_channels,
@@ -10,6 +11,7 @@ from fastkern.layout.ops import (
     ndhwc_to_ncdhw_add,
     ndhwc_to_ncdhw_bias,
     pack_causal_cache3_nhwc,
+    patch_im2col,
     time_unshuffle2,
     update_cache2_ncdhw,
     upsample2x_quantize_fp8_static_nhwc,
@@ -25,17 +27,21 @@ ndhwc_to_ncdhw_bf16 = ndhwc_to_ncdhw
 ndhwc_to_ncdhw_add_bf16 = ndhwc_to_ncdhw_add
 ndhwc_to_ncdhw_bias_bf16 = ndhwc_to_ncdhw_bias
 pack_causal_cache3_nhwc_bf16 = pack_causal_cache3_nhwc
+patch_im2col_bf16 = patch_im2col
 time_unshuffle2_bf16 = time_unshuffle2
 update_cache2_ncdhw_bf16 = update_cache2_ncdhw
 upsample2x_quantize_fp8_static_nhwc_bf16 = upsample2x_quantize_fp8_static_nhwc
 
 __all__ = [
+    "ConvInput",
     "add_bias_ncdhw",
     "add_bias_ncdhw_bf16",
     "avg_pool3d_channels",
     "avg_pool3d_channels_bf16",
+    "avg_pool3d_channels_ndhwc",
     "channel_to_space3d",
     "channel_to_space3d_bf16",
+    "conv_input_ndhwc",
     "ncdhw_quantize_fp8_static_ndhwc",
     "ncdhw_quantize_fp8_static_ndhwc_bf16",
     "ncdhw_to_blc",
@@ -48,6 +54,8 @@ __all__ = [
     "ndhwc_to_ncdhw_bias_bf16",
     "pack_causal_cache3_nhwc",
     "pack_causal_cache3_nhwc_bf16",
+    "patch_im2col",
+    "patch_im2col_bf16",
     "time_unshuffle2",
     "time_unshuffle2_bf16",
     "update_cache2_ncdhw",

@@ -9,11 +9,13 @@ import math
 
 import torch
 
-from fastkern.layout.reference import FP8, fp32_reciprocal
+from fastkern.layout.reference import FP8, fp32_reciprocal, video_shape
 from fastkern.runtime import checks, indexing
 from fastkern.runtime.checks import Output
 
 MAX_GROUP_SIZE = 8
+MAX_CHANNELS = 8192
+"""For the channels-last ops, which keep a pixel in registers."""
 
 
 def _sizes(name: str, tensor: torch.Tensor, axes: str) -> tuple[int, ...]:
@@ -123,10 +125,11 @@ def channel_to_space3d(
     return _like(x, b, out_channels, frames, h * fs, w * fs)
 
 
-def avg_pool3d_channels(
-    x: torch.Tensor, out_channels: int, ft: int, fs: int, group_size: int
-) -> Output:
-    b, c, t, h, w = _sizes("x", x, "BCTHW")
+def _pooled_sizes(
+    sizes: tuple[int, int, int, int], out_channels: int, ft: int, fs: int, group_size: int
+) -> tuple[int, int, int]:
+    """The result's frames, height and width, from the channels and those of `x`."""
+    c, t, h, w = sizes
     _check_counts(out_channels=out_channels, factor_t=ft, factor_s=fs)
     if not 1 <= group_size <= MAX_GROUP_SIZE:
         raise ValueError(f"group_size must be from 1 to {MAX_GROUP_SIZE}, got {group_size}")
@@ -138,4 +141,79 @@ def avg_pool3d_channels(
         )
     if h % fs != 0 or w % fs != 0:
         raise ValueError(f"x's height and width must be multiples of factor_s = {fs}, got {h}x{w}")
-    return _like(x, b, out_channels, (t + ft - 1) // ft, h // fs, w // fs)
+    return (t + ft - 1) // ft, h // fs, w // fs
+
+
+def avg_pool3d_channels(
+    x: torch.Tensor, out_channels: int, ft: int, fs: int, group_size: int
+) -> Output:
+    b, c, t, h, w = _sizes("x", x, "BCTHW")
+    return _like(x, b, out_channels, *_pooled_sizes((c, t, h, w), out_channels, ft, fs, group_size))
+
+
+def patch_im2col(x: torch.Tensor, patch_size: int) -> Output:
+    n, h, w, c = _sizes("x", x, "NHWC")
+    _check_counts(patch_size=patch_size)
+    if h % patch_size != 0 or w % patch_size != 0:
+        raise ValueError(
+            f"x's height and width must be multiples of patch_size = {patch_size}, got {h}x{w}"
+        )
+    return _like(x, n * (h // patch_size) * (w // patch_size), patch_size**2 * c)
+
+
+def _check_channels(x: torch.Tensor) -> None:
+    if x.shape[-1] > MAX_CHANNELS:
+        raise ValueError(f"x must have at most {MAX_CHANNELS} channels, got shape {tuple(x.shape)}")
+
+
+def avg_pool3d_channels_ndhwc(
+    x: torch.Tensor, out_channels: int, ft: int, fs: int, group_size: int
+) -> Output:
+    b, t, h, w, c = _sizes("x", x, "BTHWC")
+    _check_channels(x)
+    return _like(x, b, *_pooled_sizes((c, t, h, w), out_channels, ft, fs, group_size), out_channels)
+
+
+def _video_sizes(name: str, video: torch.Tensor) -> tuple[int, ...]:
+    checks.check_dtype(name, video, checks.FLOATS)
+    if video.ndim not in (5, 8):
+        raise ValueError(
+            f"{name} must have shape (B, T, H, W, C) or (B, T / i, i, H / j, j, W / k, k, C), "
+            f"got {tuple(video.shape)}"
+        )
+    return video_shape(video.shape)
+
+
+def conv_input_ndhwc(
+    x: torch.Tensor,
+    bias: torch.Tensor | None,
+    residual: torch.Tensor | None,
+    norm_weight: torch.Tensor | None,
+    silu: bool,
+    cache: torch.Tensor | None,
+    history: int,
+    padding: int,
+    keep_sum: bool,
+) -> tuple[Output, Output, Output]:
+    b, t, h, w, c = shape = _video_sizes("x", x)
+    _check_channels(x)
+    checks.as_count("history", history, min=0, max=indexing.INDEX_LIMIT)
+    checks.as_count("padding", padding, min=0, max=indexing.INDEX_LIMIT)
+    for name, parameter in (("bias", bias), ("norm_weight", norm_weight)):
+        if parameter is not None:
+            _check_other(name, parameter, x, (c,), mixed=True)
+    if residual is not None:
+        checks.check_device("residual", residual, x.device)
+        if _video_sizes("residual", residual) != shape:
+            raise ValueError(f"residual must have shape {shape}, got {tuple(residual.shape)}")
+    picture = h + padding, w + padding, c
+    if cache is not None:
+        cached = _sizes("cache", cache, "BTHWC")[1]
+        if cached > history:
+            raise ValueError(f"cache must have at most history = {history} frames, got {cached}")
+        _check_other("cache", cache, x, (b, cached, *picture), mixed=False)
+    return (
+        _like(x, b, history + t, *picture),
+        _like(x, b, history, *picture),
+        _like(x, b, t if keep_sum else 0, h, w, c),
+    )

@@ -485,3 +485,39 @@ def avg_pool3d_channels(
     """
     call = _POOL.traced if is_dynamo_compiling() else _POOL.eager
     return call(out, x, out_channels, factor_t, factor_s, group_size)
+
+
+_IM2COL = Op(
+    "patch_im2col",
+    {"x": "Tensor", "patch_size": "int"},
+    checks.patch_im2col,
+    reference.patch_im2col,
+    moves.patch_im2col,
+)
+
+
+@_register(samples.images, reference.patch_im2col, max_sizes={"height": 42, "width": 56})
+def patch_im2col(
+    x: Tensor, out: Tensor | None = None, *, patch_size: int = reference.PATCH_SIZE
+) -> Tensor:
+    """Cuts channels-last images into square patches, one for each row, as a ViT's first layer does.
+
+    Patches follow each other by image, then downwards, then to the right. A row holds its patch as
+    `(patch_size, patch_size, C)`.
+
+    Args:
+        x: `(N, H, W, C)` in fp16, bf16 or fp32, with any strides.
+        out: Receives the result, if given.
+        patch_size: A patch's height and width. It must divide `H` and `W`.
+
+    Returns:
+        `out`, or a new contiguous tensor: `(N * H * W / patch_size**2, patch_size**2 * C)` in `x`'s
+        dtype.
+
+    Raises:
+        TypeError: For another dtype, or a `patch_size` that is no integer.
+        ValueError: For another shape, device or `patch_size`, or an `out` that overlaps `x`.
+        RuntimeError: For `out` while a gradient is needed.
+    """
+    call = _IM2COL.traced if is_dynamo_compiling() else _IM2COL.eager
+    return call(out, x, patch_size)

@@ -1,5 +1,7 @@
 """The layout ops in plain PyTorch. Each returns a new tensor, computed in fp32 and rounded once."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -7,6 +9,9 @@ import torch.nn.functional as F
 from fastkern.runtime.precision import upcast
 
 FP8 = torch.float8_e4m3fn
+MIN_NORM = 1e-12
+"""A pixel is divided by at least this, as in `F.normalize`."""
+PATCH_SIZE = 14
 
 
 def fp32_reciprocal(value: float) -> float:
@@ -93,3 +98,56 @@ def avg_pool3d_channels(
     # Summed in the kernel's order: after cancellation, another order can be many ULP away.
     first, *others = groups.unbind(2)
     return (sum(others, first) * fp32_reciprocal(group_size)).to(x.dtype)
+
+
+def patch_im2col(x: torch.Tensor, patch_size: int = PATCH_SIZE) -> torch.Tensor:
+    images, height, width, channels = x.shape
+    down, right = height // patch_size, width // patch_size
+    patches = x.reshape(images, down, patch_size, right, patch_size, channels).transpose(2, 3)
+    return _copy(patches).view(images * down * right, patch_size**2 * channels)
+
+
+def avg_pool3d_channels_ndhwc(
+    x: torch.Tensor, out_channels: int, ft: int, fs: int, group_size: int
+) -> torch.Tensor:
+    pooled = avg_pool3d_channels(x.movedim(4, 1), out_channels, ft, fs, group_size)
+    return _copy(pooled.movedim(1, 4))
+
+
+def video_shape(shape: Sequence[int]) -> tuple[int, ...]:
+    """`(B, T, H, W, C)`, from that or from a shape in which each of T, H and W is two axes."""
+    if len(shape) == 5:
+        return tuple(shape)
+    batch, t, i, h, j, w, k, channels = shape
+    return batch, t * i, h * j, w * k, channels
+
+
+def conv_input_ndhwc(
+    x: torch.Tensor,
+    bias: torch.Tensor | None,
+    residual: torch.Tensor | None,
+    norm_weight: torch.Tensor | None,
+    silu: bool,
+    cache: torch.Tensor | None,
+    history: int,
+    padding: int,
+    keep_sum: bool,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    shape = video_shape(x.shape)
+    total = upcast(x).reshape(shape)
+    if bias is not None:
+        total = total + upcast(bias)
+    if residual is not None:
+        total = total + upcast(residual).reshape(shape)
+    y = total
+    if norm_weight is not None:
+        y = F.normalize(y, dim=4, eps=MIN_NORM) * (shape[4] ** 0.5 * upcast(norm_weight))
+    if silu:
+        y = F.silu(y)
+
+    y = F.pad(y.to(x.dtype), (0, 0, 0, padding, 0, padding))
+    cached = [] if cache is None else [cache]
+    zeros = y.new_zeros(shape[0], history - sum(each.shape[1] for each in cached), *y.shape[2:])
+    frames = torch.cat([zeros, *cached, y], 1)
+    kept = total if keep_sum else total[:, :0]
+    return frames, _copy(frames[:, shape[1] :]), _copy(kept.to(x.dtype))

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from fastkern.layout.checks import MAX_GROUP_SIZE
+from fastkern.layout.reference import PATCH_SIZE
 from fastkern.runtime.indexing import cdiv
 from fastkern.runtime.registry import TensorFactory
 
@@ -81,6 +82,16 @@ def unfolding(
     return x, out_channels, temporal_factor, spatial_factor, repeats, first_chunk
 
 
+def _fit_pooling(
+    channels: int, height: int, width: int, factor_t: int, factor_s: int, group_size: int
+) -> tuple[tuple[int, int, int], tuple[int, int, int, int]]:
+    """The nearest valid channels, height and width, and the arguments that follow `x`."""
+    group_size, block = min(group_size, MAX_GROUP_SIZE), factor_t * factor_s**2
+    channels = _round_up(channels, group_size // math.gcd(group_size, block))
+    sizes = channels, _round_up(height, factor_s), _round_up(width, factor_s)
+    return sizes, (channels * block // group_size, factor_t, factor_s, group_size)
+
+
 def pooling(
     make: TensorFactory,
     *,
@@ -93,8 +104,45 @@ def pooling(
     factor_s: int = 2,
     group_size: int = 4,
 ) -> tuple[Tensor, int, int, int, int]:
-    group_size, block = min(group_size, MAX_GROUP_SIZE), factor_t * factor_s**2
-    channels = _round_up(channels, group_size // math.gcd(group_size, block))
-    height, width = _round_up(height, factor_s), _round_up(width, factor_s)
-    x = make.normal(batch, channels, frames, height, width)
-    return x, channels * block // group_size, factor_t, factor_s, group_size
+    (c, h, w), counts = _fit_pooling(channels, height, width, factor_t, factor_s, group_size)
+    return make.normal(batch, c, frames, h, w), *counts
+
+
+def pooling_ndhwc(
+    make: TensorFactory,
+    *,
+    batch: int = 1,
+    channels: int = 8,
+    frames: int = 2,
+    height: int = 4,
+    width: int = 8,
+    factor_t: int = 2,
+    factor_s: int = 2,
+    group_size: int = 4,
+) -> tuple[Tensor, int, int, int, int]:
+    (c, h, w), counts = _fit_pooling(channels, height, width, factor_t, factor_s, group_size)
+    return make.normal(batch, frames, h, w, c), *counts
+
+
+def images(
+    make: TensorFactory, *, batch: int = 1, channels: int = 3, height: int = 28, width: int = 28
+) -> tuple[Tensor]:
+    height, width = _round_up(height, PATCH_SIZE), _round_up(width, PATCH_SIZE)
+    return (make.normal(batch, height, width, channels),)
+
+
+def conv_input(
+    make: TensorFactory,
+    *,
+    batch: int = 1,
+    channels: int = 24,
+    frames: int = 2,
+    height: int = 2,
+    width: int = 8,
+    history: int = 2,
+    padded: bool = False,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, bool, Tensor, int, int, bool]:
+    x, residual = (make.normal(batch, frames, height, width, channels) for _ in range(2))
+    bias, norm_weight, padding = make.normal(channels), make.normal(channels), int(padded)
+    cache = make.normal(batch, history, height + padding, width + padding, channels)
+    return x, bias, residual, norm_weight, True, cache, history, padding, True

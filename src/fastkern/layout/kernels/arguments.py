@@ -116,3 +116,80 @@ class PoolStrides(NamedTuple):
     frame: int
     height: int
     width: int
+
+
+class PixelConfig(NamedTuple):
+    """A program takes `pixels` of one line of a picture, each as `chunks` runs of channels."""
+
+    channels: int
+    chunk: int
+    chunks: int
+    pixels: int
+
+
+class Lines(NamedTuple):
+    """Divides a program's number into its batch item, frame, line, and tile of that line."""
+
+    frames: Divider
+    height: Divider
+    tiles: Divider
+
+
+class SplitAxis(NamedTuple):
+    """An axis that may be two in memory. Strides count vectors."""
+
+    inner_size: Divider
+    outer_stride: int
+    inner_stride: int
+
+
+class Video(NamedTuple):
+    """Where a channels-last input keeps its pixels. Strides count vectors."""
+
+    batch_stride: int
+    frame: SplitAxis
+    line: SplitAxis
+    pixel: SplitAxis
+    channel_stride: int
+
+
+class ConvInputSizes(NamedTuple):
+    """Those of `x`, and of what the result adds to them."""
+
+    frames: int
+    height: int
+    width: int
+    history: int
+    cached_frames: int
+    padding: int
+
+
+class ConvInputSteps(NamedTuple):
+    """Which steps a call takes, as 0 or 1. They are arguments, so that no choice compiles."""
+
+    bias: int
+    residual: int
+    norm: int
+    silu: int
+    keep_sum: int
+
+
+class ConvInputWidths(NamedTuple):
+    """Each input's elements per load. Above 1, its channels are adjacent."""
+
+    x: int
+    bias: int
+    residual: int
+    norm_weight: int
+    cache: int
+
+
+class PoolConfig(NamedTuple):
+    """`outputs` adjacent channels of the result take all of `inputs` adjacent ones of `x`."""
+
+    factor_t: int
+    factor_s: int
+    group_size: int
+    inputs: int
+    outputs: int
+    vector_width: int

@@ -73,3 +73,12 @@ def update_cache2_ncdhw(gpu: Gpu, out: Operand, cur: Operand, prev: Operand) -> 
 def time_unshuffle2(gpu: Gpu, out: Operand, x: Operand) -> Plan:
     source = View.of(x).unflatten(1, (2, out.shape[1])).permute((0, 2, 3, 1, 4, 5))
     return plan_moves(gpu, Move(View.of(out).unflatten(2, (x.shape[2], 2)), source))
+
+
+def patch_im2col(gpu: Gpu, out: Operand, x: Operand, patch_size: int) -> Plan:
+    images, height, width, channels = x.shape
+    down, right = height // patch_size, width // patch_size
+    source = View.of(x).unflatten(2, (right, patch_size)).unflatten(1, (down, patch_size))
+    rows = View.of(out).unflatten(1, (patch_size, patch_size, channels))
+    target = rows.unflatten(0, (images, down, right))
+    return plan_moves(gpu, Move(target, source.permute((0, 1, 3, 2, 4, 5))))
