@@ -7,25 +7,28 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from fastkern.codec import checks, reference, samples
 from fastkern.codec.encoder import PackedWeight, encode
 from fastkern.codec.format import BITS_PER_STAGE
 from fastkern.codec.ops import DEQUANTIZE, MAX_TOKENS, PACKED_LINEAR
 from fastkern.codec.search import DEFAULT_BEAM
+from fastkern.codec.weight import Weight
 from fastkern.runtime import autocast
 from fastkern.runtime.checks import FLOATS, check_device, check_dtype, check_is_tensor, check_shape
 from fastkern.runtime.registry import TensorFactory, register
 from fastkern.runtime.torch_compat import buffers_of, is_any_autocast_enabled, parameters_of
 
 
-class QuantizedLinear(nn.Module):
+class QuantizedLinear(nn.Linear):
     """A drop-in for `nn.Linear` whose weight is stored at 2, 3 or 4 bits.
 
     It computes in fp16 or bf16, and on the CPU in fp32 too. On a GPU, an fp32 layer runs under
     autocast. Casting it changes the dtype of its input, output and bias, and never its packed
     weight. Its tensors are its own, and keep their storage unless they change device.
+
+    It subclasses `nn.Linear`, so that PEFT and diffusers treat it as one.
 
     Args:
         weight: From `encode`. The layer holds a copy, on the same device.
@@ -46,7 +49,7 @@ class QuantizedLinear(nn.Module):
     _like: Tensor
 
     def __init__(self, weight: PackedWeight, bias: Tensor | None, dtype: torch.dtype) -> None:
-        super().__init__()
+        nn.Module.__init__(self)
         self.out_features, self.in_features = checks.check_packed(*weight)
         self.bits = len(weight.codebooks) * BITS_PER_STAGE
         # Loading a state writes in place, which must reach no other layer.
@@ -89,7 +92,7 @@ class QuantizedLinear(nn.Module):
             TypeError: `linear` is no `nn.Linear`, or has another dtype.
             ValueError: Its weight is empty or not finite, or an option is out of range.
         """
-        if not isinstance(linear, nn.Linear):
+        if not isinstance(linear, nn.Linear) or isinstance(linear, QuantizedLinear):
             raise TypeError(f"linear must be an nn.Linear, got {type(linear).__name__}")
         check_dtype("linear.weight", linear.weight, FLOATS)
         weight = encode(
@@ -104,8 +107,26 @@ class QuantizedLinear(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        """`dequantize()`, for code that reads a linear layer's weight. Each use builds it anew."""
-        return self.dequantize()
+        """The dense weight `(out_features, in_features)`, built anew for each use of its values.
+
+        Its dtype, shape and device cost nothing. A write to it, to its `data` or to a view encodes
+        the whole weight again, which adds a rounding error, and warns of that.
+        """
+        return self.dequantize() if is_compiling() else Weight.of(self, self._like)
+
+    @weight.setter
+    def weight(self, value: Tensor) -> None:
+        check_is_tensor("weight", value)
+        Weight.of(self, self._like).data = value
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        """Adds `param` under `name`, as `nn.Module` does, but raises `TypeError` for `weight`."""
+        if name == "weight":
+            raise TypeError(
+                "a quantised layer's weight cannot be a parameter or be tied to one; "
+                "to change its values, use weight.copy_"
+            )
+        super().register_parameter(name, param)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """Restores the dense weight in its original basis.
@@ -155,7 +176,8 @@ class QuantizedLinear(nn.Module):
             check_device("x", x, held["_like"].device)
             checks.check_input(x, self.in_features)
             return nn.functional.linear(x, self.dequantize(x.dtype), bias)
-        stored = held["codebooks"], held["indices"], held["scales"], held["row_scales"]
+        indices = held["indices"] if "indices" in held else parameters_of(self)["indices"]
+        stored = held["codebooks"], indices, held["scales"], held["row_scales"]
         result: Tensor = PACKED_LINEAR.eager(None, x, *stored, held["signs"], bias)
         return result
 
@@ -195,7 +217,8 @@ class QuantizedLinear(nn.Module):
         return f"{sizes}, bias={self.bias is not None}, bits={self.bits}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        packed, held = self.packed._asdict(), buffers_of(self)
+        held = buffers_of(self)
+        packed = {name: held[name] for name in PackedWeight._fields if name in held}
         held.update(dict.fromkeys(packed))
         try:
             super()._apply(fn, recurse)

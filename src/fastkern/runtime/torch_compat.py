@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.utils import _pytree
 
 _T = TypeVar("_T")
 
@@ -132,3 +133,35 @@ def has_global_hooks() -> bool:
     """Whether forward hooks are registered for all modules."""
     every = nn.modules.module
     return bool(every._global_forward_hooks or every._global_forward_pre_hooks)
+
+
+def version_of(tensor: Tensor) -> int:
+    """Grows with each write to the tensor or its views."""
+    return tensor._version
+
+
+def map_instances(kind: type[_T], function: Callable[[_T], Any], nested: Any) -> Any:
+    """Applies `function` to each instance of `kind` in nested tuples, lists and dicts."""
+    if isinstance(nested, torch.Size):
+        return nested
+    return _pytree.tree_map_only(kind, function, nested)
+
+
+def without_compile_wrappers(name: str) -> str:
+    """A module's or tensor's name as it is without `torch.compile`."""
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+
+
+class CopiedAsParameter(Tensor):
+    """A base for tensors of which `nn.Parameter` should make a plain copy.
+
+    It would keep their class, and only set this mark.
+    """
+
+    @property
+    def _is_param(self) -> bool:
+        return False
+
+    @_is_param.setter
+    def _is_param(self, _: bool) -> None:
+        torch.utils.swap_tensors(self, nn.Parameter(self.detach().clone(), self.requires_grad))

@@ -1,0 +1,134 @@
+import copy
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from fastkern.codec import QuantizedLinear
+from tests.codec.support import relative_error
+
+pytestmark = pytest.mark.filterwarnings("ignore:writing to a quantised weight")
+
+
+@pytest.fixture
+def layer(device):
+    return QuantizedLinear.from_linear(nn.Linear(64, 24, device=device), 4, beam=4, seed=5)
+
+
+def assert_same(found, wanted):
+    torch.testing.assert_close(found, wanted, rtol=0, atol=0)
+
+
+def test_metadata_does_not_build_it(layer, monkeypatch):
+    monkeypatch.delattr(QuantizedLinear, "dequantize")
+    weight = layer.half().weight
+    assert isinstance(weight, torch.Tensor)
+    assert (weight.dtype, weight.shape, weight.device) == (torch.half, (24, 64), layer.signs.device)
+    assert (weight.size(1), weight.ndim, weight.numel(), len(weight)) == (64, 2, 1536, 24)
+    assert (weight.is_cuda, weight.is_meta) == (layer.signs.is_cuda, False)
+    assert not weight.requires_grad
+
+
+def through_data(weight):
+    other = nn.Parameter(torch.empty(0, device=weight.device))
+    other.data = weight.data
+    return other
+
+
+@pytest.mark.filterwarnings("ignore:To copy construct")
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda w: w,
+        lambda w: w.T[3:].float().contiguous(),
+        lambda w: torch.cat([w, w]),
+        lambda w: F.linear(w, weight=w),
+        lambda w: w.max(1).values,
+        lambda w: w.tolist(),
+        lambda w: w.cpu().numpy(),
+        lambda w: pickle.loads(pickle.dumps(w)),
+        copy.deepcopy,
+        torch.tensor,
+        nn.Parameter,
+        through_data,
+    ],
+)
+def test_reading_gives_the_values(layer, read):
+    assert_same(read(layer.weight), read(layer.dequantize()))
+
+
+def test_copies_are_plain_and_leave_the_layer_alone(layer):
+    before = layer.dequantize()
+    parameter, clone = nn.Parameter(layer.weight), layer.weight.clone()
+    assert (type(parameter), type(clone)) == (nn.Parameter, torch.Tensor)
+    assert parameter.requires_grad
+    parameter.data += 1
+    clone += 1
+    assert_same(layer.dequantize(), before)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "write",
+    [
+        "layer.weight.data += 0.25",
+        "layer.weight += 0.25",
+        "layer.weight.data = layer.weight.flip(0)",
+        "layer.weight.data.copy_(layer.weight.flip(0))",
+        "layer.weight[3] = 1",
+        "layer.weight.detach().T[5:].mul_(3)",
+        "layer.weight.chunk(2)[1].zero_()",
+        "torch.add(layer.weight, 1, out=layer.weight)",
+        "nn.init.eye_(layer.weight)",
+        "weight = layer.weight; weight.add_(0.25); weight.neg_()",
+    ],
+)
+def test_a_write_takes_effect(layer, write, mode):
+    dense = nn.Linear(64, 24, device=layer.weight.device).requires_grad_(False)
+    dense.weight.copy_(layer.weight)
+    kept = layer.signs.clone(), layer.indices.data_ptr()
+    with mode():
+        for each in (layer, dense):
+            exec(write, {"layer": each, "torch": torch, "nn": nn})
+    assert relative_error(layer.dequantize(), dense.weight) < 0.02
+    assert_same((layer.signs, layer.indices.data_ptr()), kept)
+
+
+def test_a_change_below_the_rounding_error_survives(device):
+    layer = QuantizedLinear.from_linear(nn.Linear(128, 128, device=device), 3)
+    # The second write returns to the first grid, which still pulls a little.
+    for tolerance in (0.15, 0.4):
+        before = layer.dequantize()
+        change = 0.03 * before.std() * torch.randn_like(before)
+        with pytest.warns(UserWarning, match="encodes it again"):
+            layer.weight.data += change
+        kept = ((layer.dequantize() - before) * change).sum() / change.square().sum()
+        assert kept.item() == pytest.approx(1, abs=tolerance)
+
+
+def test_writing_the_same_values_changes_nothing(layer):
+    before = copy.deepcopy(layer.state_dict())
+    layer.weight.data += 0
+    layer.weight = layer.dequantize()
+    assert_same(layer.state_dict(), before)
+
+
+def test_other_writes_raise(layer):
+    before = layer.dequantize()
+    with pytest.raises(ValueError, match="weight must be finite"):
+        layer.weight[0, 0] = torch.nan
+    with pytest.raises(ValueError, match="keeps its shape, dtype and device"):
+        layer.weight.data = before.half()
+    with pytest.raises(TypeError, match="weight cannot be a parameter"):
+        layer.weight = nn.Parameter(before)
+    with pytest.raises(RuntimeError, match="incompatible tensor type"):
+        nn.Parameter(before.clone()).data = layer.weight
+    assert_same(layer.dequantize(), before)
+    with pytest.raises(ValueError, match="read-only"):
+        layer.cpu().weight.numpy()[0] = 1
+    stale = layer.weight.data
+    layer.weight.neg_()
+    with pytest.raises(RuntimeError, match="has changed since this weight was read"):
+        stale += 1
