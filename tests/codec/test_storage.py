@@ -1,5 +1,8 @@
 import copy
 import json
+import os
+import re
+import resource
 from pathlib import Path
 
 import pytest
@@ -136,3 +139,89 @@ def test_bad_paths(tmp_path):
         codec.save(Tiny(), tmp_path / "absent" / "model")
     with pytest.raises(IsADirectoryError, match="path must name a file"):
         codec.save(Tiny(), tmp_path)
+
+
+def test_a_path_that_ends_like_a_folder_writes_no_file(tmp_path):
+    with pytest.raises(IsADirectoryError, match="path must name a file"):
+        codec.save(Tiny(), f"{tmp_path}/new/")
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_home_folder_is_expanded(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    model = Tiny()
+    codec.save(model, "~/model")
+    assert (tmp_path / "model").is_file()
+    assert torch.equal(codec.load(Tiny(), Path("~/model"))(TOKENS), model(TOKENS))
+
+
+@pytest.mark.skipif(os.geteuid() == 0, reason="root reads every file")
+def test_an_unreadable_file_is_not_called_missing(path):
+    path.chmod(0)
+    with pytest.raises(PermissionError):
+        codec.load(Tiny(), path)
+
+
+def test_a_failed_write_is_an_os_error(path):
+    before, limits = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        with pytest.raises(OSError, match=r"cannot write .*too large"):
+            codec.save(Tiny(), path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (path.read_bytes(), list(path.parent.iterdir())) == (before, [path])
+
+
+def compile_a_part(model):
+    model.body = torch.compile(model.body, backend="eager")
+    return model
+
+
+@pytest.mark.parametrize("wrap", [lambda m: torch.compile(m, backend="eager"), compile_a_part])
+def test_compiled_and_plain_models_share_files(path, wrap):
+    wanted = codec.load(Tiny(), path).state_dict()
+    codec.save(codec.load(wrap(Tiny()), path), path)
+    torch.testing.assert_close(codec.load(Tiny(), path).state_dict(), wanted, rtol=0, atol=0)
+
+
+def test_older_files_of_compiled_models_load(path):
+    wanted = codec.load(Tiny(), path)(TOKENS)
+    with safe_open(path, "pt", backend="pread") as file:
+        metadata = file.metadata()
+        tensors = {f"_orig_mod.{name}": file.get_tensor(name) for name in file.offset_keys()}
+    for key in ("layers", "aliases"):
+        metadata[key] = re.sub(r'"(?=\w)', '"_orig_mod.', metadata[key])
+    save_file(tensors, path, metadata)
+    assert torch.equal(codec.load(Tiny(), path)(TOKENS), wanted)
+
+
+def with_tables(size=6):
+    model = Tiny().bfloat16()
+    for module in (model.body, model.embedding):
+        module.register_buffer("table", torch.arange(size) / 7, persistent=False)
+    return model
+
+
+def test_a_model_on_meta_is_filled(path):
+    model = with_tables()
+    codec.quantize_model(model, 3, ["gate"], beam=1)
+    codec.save(model, path)
+    with torch.device("meta"):
+        loaded = codec.load(with_tables(), path)
+    assert torch.equal(loaded(TOKENS), model(TOKENS))
+    torch.testing.assert_close(dict(loaded.named_buffers()), dict(model.named_buffers()))
+    assert loaded.head.weight is loaded.embedding.weight
+    assert loaded.gate.weight.requires_grad
+    held = [tensor.data_ptr() for tensor in loaded.buffers() if tensor.numel()]
+    assert len(set(held)) == len(held)
+    assert not any(name.endswith("table") for name in load_file(path))
+
+
+def test_buffers_that_the_file_lacks_are_not_made_up(path):
+    with torch.device("meta"):
+        model = with_tables()
+    with pytest.raises(ValueError, match=r"lacks the non-persistent buffer embedding\.table"):
+        codec.load(model, path)
+    assert type(model.gate) is nn.Linear
+    assert torch.equal(codec.load(with_tables(), path).body.table, torch.arange(6) / 7)
