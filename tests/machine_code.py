@@ -52,7 +52,7 @@ def checked_ptx(launch, gpu):
     _, cubin, ptx, shared_bytes = compiler.compile_variant(compiler.Variant.of(launch), gpu.arch)
     assert len(re.findall(r"^\s*\.param ", ptx, re.M)) == len(compiler.parameters(launch))
     if gpu.overlaps_launches:
-        assert ptx.index("griddepcontrol.wait") < ptx.index("ld.global")
+        assert ptx.index("griddepcontrol.wait") < re.search(r"ld\.global|cp\.async", ptx).start()
         assert ptx.index("griddepcontrol.wait") < ptx.index("griddepcontrol.launch_dependents")
     _check_resources(cubin, shared_bytes, gpu)
     return ptx

@@ -17,13 +17,14 @@ USUAL = {"d_model": 256, "is_outproj_norm": True}
 
 
 @torch.no_grad()
-def serve(mixer, batches=(1, 2, 4, 5, 130)):
+def serve(mixer, batches=(1, 2, 4, 5, 17, 130)):
     """Every kind of call, on the slices that a server makes. The caches stay unread."""
     pool = mixer.empty_cache(max(batches) + 3)
     for batch in batches:
         for start, length in ((0, 1), (1, 2), (3, 17)):
             cache = Mamba3Cache(*(tensor[start : start + batch] for tensor in pool))
             u = tokens(mixer, batch, length)
+            slots = torch.arange(start + batch, device=u.device)[start:]
             ends = [0] * start + list(range(0, batch * length + 1, length))
             for given in (None, cache) if batch < 100 else ():
                 mixer(u, given)
@@ -33,15 +34,18 @@ def serve(mixer, batches=(1, 2, 4, 5, 130)):
             unaligned = nn.functional.pad(u[:, 0], (1, 0))[:, 1:]
             for token in (u[:, -1], u[:, -1:], unaligned, u[:, 0].T.contiguous().T):
                 mixer.step(token, cache)
+                mixer.step(token, pool, slots=slots)
+            if batch < 100:
+                mixer(u, cache, slots=slots.int(), padding_slot=0)
 
 
 @pytest.mark.parametrize(
     ("config", "dtype", "arch", "count"),
     [
-        (USUAL, torch.bfloat16, 90, 10),
-        (USUAL, torch.float32, 120, 11),
-        (MIMO, torch.float16, 86, 10),
-        (ODD, torch.bfloat16, 90, 10),
+        (USUAL, torch.bfloat16, 90, 21),
+        (USUAL, torch.float32, 120, 22),
+        (MIMO, torch.float16, 86, 21),
+        (ODD, torch.bfloat16, 90, 21),
     ],
     ids=["usual", "with a gate kernel", "MIMO", "odd"],
 )
@@ -63,8 +67,9 @@ def test_warmup_under_autocast():
             mixer.warmup(batch=[1, 5], length=[1, 17])
         with variants() as served:
             serve(mixer, (1, 5))
-            mixer(tokens(mixer, 1, 2), outside)
-            mixer.step(tokens(mixer, 1, 1), outside)
+            for slots in (None, torch.tensor([0])):
+                mixer(tokens(mixer, 1, 2), outside, slots=slots)
+                mixer.step(tokens(mixer, 1, 1), outside, slots=slots)
     assert served == warmed
 
 

@@ -38,6 +38,20 @@ class Mamba3Cache:
         """Returns a cache with contiguous copies of the four tensors."""
         return Mamba3Cache(*(t.clone(memory_format=torch.contiguous_format) for t in self))
 
+    def copy_(self, other: Mamba3Cache) -> None:
+        """Overwrites the four tensors in place, so that a CUDA graph that holds them sees it.
+
+        Args:
+            other: A cache of the same shapes. Only its values are taken, not its gradients.
+
+        Raises:
+            TypeError: If `other` is no `Mamba3Cache`.
+            ValueError: If `other` has other shapes.
+        """
+        self._check_rows(other, len(self.ssm))
+        for tensor, values in zip(self, other, strict=True):
+            tensor.copy_(values.detach())
+
     def __getitem__(self, rows: Rows) -> Mamba3Cache:
         """Returns a cache with copies of some batch rows.
 
@@ -63,13 +77,16 @@ class Mamba3Cache:
             ValueError: If `other` has other shapes.
         """
         index = self._index(rows)
-        if not isinstance(other, Mamba3Cache):
-            raise TypeError(f"the new rows must be a Mamba3Cache, got {type(other).__name__}")
-        wanted = [(len(index), *tensor.shape[1:]) for tensor in self]
-        if (found := [tuple(tensor.shape) for tensor in other]) != wanted:
-            raise ValueError(f"the new rows must have shapes {wanted}, got {found}")
+        self._check_rows(other, len(index))
         for tensor, values in zip(self, other, strict=True):
             tensor[index] = values.to(tensor, copy=True)
+
+    def _check_rows(self, other: object, count: int) -> None:
+        if not isinstance(other, Mamba3Cache):
+            raise TypeError(f"the new rows must be a Mamba3Cache, got {type(other).__name__}")
+        wanted = [(count, *tensor.shape[1:]) for tensor in self]
+        if (found := [tuple(tensor.shape) for tensor in other]) != wanted:
+            raise ValueError(f"the new rows must have shapes {wanted}, got {found}")
 
     def _index(self, rows: Any) -> Tensor:
         # On the CPU, a row that does not exist raises instead of ending the CUDA context.

@@ -127,9 +127,27 @@ class StepInputs(NamedTuple, Generic[T]):
     in_weight: T | None
     out_weight: T | None
     state: State[T]
+    slots: T | None = None
+    """Each token's row of `state`, which is then a pool of any size."""
+    padding_slot: int = -1
 
     @classmethod
     def unflatten(cls, values: Sequence[Any]) -> StepInputs[Any]:
         """Groups the op's flat arguments."""
-        token, in_weight, out_weight, *state = values[_LAYER_FIELDS:]
-        return cls(Layer(*values[:_LAYER_FIELDS]), token, in_weight, out_weight, State(*state))
+        token, in_weight, out_weight, angle, ssm, k, v, *indexing = values[_LAYER_FIELDS:]
+        layer, state = Layer(*values[:_LAYER_FIELDS]), State(angle, ssm, k, v)
+        return cls(layer, token, in_weight, out_weight, state, *indexing)
+
+
+class SlotInputs(NamedTuple, Generic[T]):
+    slots: T
+    padding_slot: int
+    pool: State[T]
+    new: State[T] | None
+    """What to write, with a row for each slot."""
+
+    @classmethod
+    def unflatten(cls, values: Sequence[Any]) -> SlotInputs[Any]:
+        """Groups the op's flat arguments."""
+        slots, padding_slot, angle, ssm, k, v, *new = values
+        return cls(slots, padding_slot, State(angle, ssm, k, v), State(*new) if new else None)

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-import math
+import functools
 import operator
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from fastkern.mamba3 import ops, settings, upstream
 from fastkern.mamba3.cache import Mamba3Cache
 from fastkern.mamba3.checks.layer import cached_dtype, check_cache
+from fastkern.mamba3.checks.slots import check_slots, pool_rows
 from fastkern.mamba3.layer import NORM_EPSILON, Layer, State, cache_dtypes
+from fastkern.mamba3.parameters import MixerParameters, StepSizes
+from fastkern.mamba3.planning.projection import BATCH_CLASSES, MAX_BATCH
+from fastkern.mamba3.submodules import norm_weight, plain_weight, project, weight_of
 from fastkern.runtime import autocast
 from fastkern.runtime.checks import (
     FLOATS,
@@ -25,6 +28,7 @@ from fastkern.runtime.checks import (
     check_dtype,
     check_is_tensor,
     check_offsets,
+    check_shape,
 )
 from fastkern.runtime.torch_compat import (
     has_global_hooks,
@@ -38,11 +42,9 @@ from fastkern.runtime.torch_compat import (
 _OWN = Layer._fields[: Layer._fields.index("B_norm")]
 _own_parameters = operator.itemgetter(*_OWN)
 _NO_STATE = (None,) * len(State._fields)
-# Each row reads the weights anew, so beyond this cuBLAS is quicker.
-_MAX_FUSED_ROWS = 4
 
 
-class Mamba3Mixer(nn.Module):
+class Mamba3Mixer(MixerParameters):
     """The Mamba-3 mixer, SISO or MIMO. It loads the `state_dict` of `mamba-ssm`'s `Mamba3`.
 
     Args:
@@ -64,14 +66,13 @@ class Mamba3Mixer(nn.Module):
             2.3.2. Loading a checkpoint warns unless it was given.
         device: Where the parameters are made.
         dtype: That of the `*.weight` parameters and the input. The other parameters are fp32.
-        **unused: As in `mamba-ssm`, other keywords, such as `layer_idx`, have no effect.
+        **unused: `mamba-ssm`'s `dropout`, `fuse_pregate_headwise_norm`, `layer_idx` and `n_layer`
+            have no effect. Neither has any other keyword, but that warns.
 
     Raises:
         TypeError: For a size that is no integer, or a rate that is no number.
         ValueError: For a value outside the ranges above.
     """
-
-    dt_bias: nn.Parameter
 
     def __init__(
         self,
@@ -99,6 +100,8 @@ class Mamba3Mixer(nn.Module):
         shape = d_model, d_state, expand, headdim, ngroups, rope_fraction
         sizes = self.sizes = settings.sizes_for(*shape, mimo_rank if is_mimo else 1, bool(is_mimo))
         settings.check_rates(A_floor, dt_min, dt_max, dt_init_floor, a_activation)
+        settings.warn_of_unknown(unused, Mamba3Mixer)
+        self.initial_step_sizes = StepSizes(dt_min, dt_max, dt_init_floor)
         self.d_model, self.A_floor = int(d_model), float(A_floor)
         self.chunk_size = as_count("chunk_size", chunk_size, min=1)
         self.a_activation = a_activation or settings.ACTIVATIONS[0]
@@ -109,28 +112,28 @@ class Mamba3Mixer(nn.Module):
         self.B_norm, self.C_norm = (nn.RMSNorm(d_state, NORM_EPSILON, **made) for _ in range(2))
         self.norm = nn.RMSNorm(sizes.inner, NORM_EPSILON, **made) if is_outproj_norm else None
         self.out_proj = nn.Linear(sizes.inner, d_model, bias=False, **made)
+        self._make_parameters(device)
 
-        made["dtype"] = torch.float32
-        delta = torch.empty(sizes.heads, **made).uniform_(math.log(dt_min), math.log(dt_max))
-        delta = delta.exp().clamp(min=dt_init_floor)
-        self.dt_bias = nn.Parameter(delta + (-(-delta).expm1()).log())
-        self.D = nn.Parameter(torch.ones(sizes.heads, **made))
-        per_rank = sizes.heads, sizes.rank
-        self.B_bias, self.C_bias = (
-            nn.Parameter(torch.ones(*per_rank, d_state, **made)) for _ in "BC"
-        )
-        for name, value in (("mimo_x", 1 / sizes.rank), ("mimo_z", 1), ("mimo_o", 1 / sizes.rank)):
-            weight = nn.Parameter(torch.full((*per_rank, headdim), value, **made))
-            self.register_parameter(name, weight if is_mimo else None)
+    def reset_parameters(self) -> None:
+        """Initialises every parameter anew and in place, as a mixer built on `meta` needs."""
+        for module in self.children():
+            if reset := getattr(module, "reset_parameters", None):
+                reset()
+        self._reset_own_parameters()
 
-    def empty_cache(self, batch: int) -> Mamba3Cache:
-        """Returns a zeroed cache for `batch` sequences, on the mixer's device.
+    def empty_cache(self, batch: int, device: torch.device | str | None = None) -> Mamba3Cache:
+        """Returns a zeroed cache, or a pool for `slots`.
+
+        Args:
+            batch: The number of sequences.
+            device: By default the mixer's. An offloaded mixer needs the one that it computes on.
 
         Raises:
             ValueError: If `batch` is negative.
         """
-        dtype = _computed_in(_weight(self.B_norm))
-        return Mamba3Cache(*self._zeroed_state(as_count("batch", batch, min=0), dtype))
+        like = weight_of(self.B_norm)
+        like = like if device is None else torch.empty(0, dtype=like.dtype, device=device)
+        return Mamba3Cache(*self._zeroed_state(as_count("batch", batch, min=0), like))
 
     def forward(
         self,
@@ -138,22 +141,30 @@ class Mamba3Mixer(nn.Module):
         cache: Mamba3Cache | None = None,
         cu_seqlens: Tensor | None = None,
         *,
+        slots: Tensor | None = None,
+        padding_slot: int = -1,
         seq_idx: Tensor | None = None,
         inference_params: None = None,
     ) -> tuple[Tensor, Mamba3Cache]:
-        """Mixes whole sequences (a prefill). It has first derivatives.
+        """Mixes whole sequences (a prefill). It is differentiable.
 
         Args:
             u: `(batch, length, d_model)` in the mixer's dtype, with a length of 1 or more.
-            cache: The state after these sequences' earlier tokens. It stays as it is.
+            cache: The state after these sequences' earlier tokens. Without `slots`, it stays as
+                it is.
             cu_seqlens: int32 or int64 `(sequences + 1,)` on `u`'s device, from 0 up to `length`.
                 `u` is then one row of packed sequences, and both caches have a row per sequence.
                 Checking it waits for the GPU, except while a CUDA graph is captured.
+            slots: int32 or int64 `(sequences,)` on `u`'s device: each sequence's row of `cache`,
+                which is then a contiguous pool of any size, is updated in place, and gets no
+                gradient. No two may name the same row. A sequence whose slot is `padding_slot`,
+                or no row of the pool, starts from zeros and leaves the pool alone.
+            padding_slot: The slot of sequences that only pad the batch.
             seq_idx: As in `mamba-ssm`, it has no effect. Without `cu_seqlens`, it warns of that.
             inference_params: `mamba-ssm`'s name for its own cache. It must be None.
 
         Returns:
-            The output, with the shape of `u`, and a new cache after the last token.
+            The output, with the shape of `u`, and a new cache after the last token, or the pool.
 
         Raises:
             TypeError: For a wrong type or dtype.
@@ -170,13 +181,26 @@ class Mamba3Mixer(nn.Module):
         if cu_seqlens is not None:
             check_offsets("cu_seqlens", cu_seqlens, u.device)
             rows = cu_seqlens.shape[0] - 1
-        state = None if cache is None else self._state_to_continue(cache, rows, u)
-        modules = modules_of(self)
-        y, *new = self._mix(_project(modules["in_proj"], u), cu_seqlens, state)
-        return _project(modules["out_proj"], y), Mamba3Cache(*new)
+        if slots is None:
+            return self._prefill(u, cache, cu_seqlens, rows)
+        pool = _as_cache(cache)
+        self._check_cache(pool, rows, u, slots, padding_slot)
+        start = Mamba3Cache(*ops.READ_SLOTS(slots, padding_slot, *pool))
+        y, new = self._prefill(u, start, cu_seqlens, rows)
+        if pool.ssm.requires_grad:
+            _leave_graph(pool)
+        values = [own.detach().to(pooled.dtype) for own, pooled in zip(new, pool, strict=True)]
+        ops.WRITE_SLOTS(slots, padding_slot, *pool, *values)
+        return y, pool
 
     def step(
-        self, token: Tensor | None = None, cache: Mamba3Cache | None = None, **aliases: Tensor
+        self,
+        token: Tensor | None = None,
+        cache: Mamba3Cache | None = None,
+        *,
+        slots: Tensor | None = None,
+        padding_slot: int = -1,
+        **aliases: Tensor,
     ) -> tuple[Tensor, Mamba3Cache]:
         """Mixes one token per sequence, and updates `cache` in place.
 
@@ -186,6 +210,10 @@ class Mamba3Mixer(nn.Module):
             token: `(batch, d_model)` or `(batch, 1, d_model)` in the mixer's dtype.
             cache: From a prefill or `empty_cache`, with `batch` rows and contiguous tensors. Those
                 that require a gradient are first replaced by copies.
+            slots: int32 or int64 `(batch,)` on the token's device: each token's row of `cache`,
+                which is then a pool of any size. No two may name the same row. A token whose slot
+                is `padding_slot`, or no row of the pool, leaves the pool alone and gives zeros.
+            padding_slot: The slot of tokens that only pad the batch.
             **aliases: `mamba-ssm`'s names: `u` for `token`, and `angle_state`, `ssm_state`,
                 `k_state` and `v_state` for the tensors of `cache`.
 
@@ -199,11 +227,11 @@ class Mamba3Mixer(nn.Module):
         if aliases:
             token, cache = upstream.step_arguments(token, cache, aliases)
         if not torch.is_grad_enabled():
-            return self._step(token, cache)
+            return self._step(token, cache, slots, padding_slot)
         # `torch.no_grad()` would cost microseconds.
         set_grad_enabled(False)
         try:
-            return self._step(token, cache)
+            return self._step(token, cache, slots, padding_slot)
         finally:
             set_grad_enabled(True)
 
@@ -211,39 +239,77 @@ class Mamba3Mixer(nn.Module):
     def warmup(self, batch: Sequence[int] = (1,), length: Sequence[int] = (1,)) -> None:
         """Compiles and loads the kernels, so that no prefill and no step within these sizes does.
 
-        That covers plain, cached and packed prefills. Call it once the mixer has its device and
-        dtype, and under autocast if it will run so. It calls no hook and changes no parameter.
+        That covers packing, caches and slots. Call it once the mixer has its device and dtype, and
+        under autocast if it will run so. It calls no hook and changes no parameter.
 
         Args:
             batch: The numbers of sequences to expect.
             length: The numbers of tokens to expect. Every length uses the same kernels.
         """
-        like, layer = _weight(self.B_norm), self._layer()
+        like, layer = weight_of(self.B_norm), self._layer()
         projected = like.new_zeros((1, 1, self.sizes.width), dtype=_computed_in(like))
         ops.PREFILL(*layer, projected, None, *_NO_STATE)
+        first_slots = functools.partial(torch.arange, device=like.device)
+
+        def step(token: Tensor, weights: Sequence[Tensor | None], dtype: torch.dtype) -> None:
+            inputs = *layer, token, *weights, *self._zeroed_state(len(token), like, dtype)
+            ops.STEP(*inputs)
+            ops.STEP_SLOTS(*inputs, first_slots(len(token)), -1)
+
         # Under autocast, a step also takes a cache that was made outside.
         for dtype in dict.fromkeys((projected.dtype, like.dtype)):
-            ops.STEP(*layer, projected, None, None, *self._zeroed_state(1, dtype))
-        if min(batch) <= _MAX_FUSED_ROWS and (weights := self._fusable_weights()):
-            wide = like.new_zeros(1, 2 * self.d_model)
-            for token in (wide[:, : self.d_model], wide[:, ::2]):
-                ops.STEP(*layer, token, *weights, *self._zeroed_state(1, like.dtype))
+            step(projected, (None, None), dtype)
+            pooled = first_slots(1), -1, *self._zeroed_state(1, like, dtype)
+            ops.WRITE_SLOTS(*pooled, *ops.READ_SLOTS(*pooled))
+        if min(batch) <= MAX_BATCH and (weights := self._fusable_weights()):
+            for rows in (1, *(smaller + 1 for smaller in BATCH_CLASSES[:-1])):
+                wide = like.new_zeros(rows, 2 * self.d_model)
+                step(wide[:, : self.d_model], weights, like.dtype)
+                step(wide[:, ::2], weights, like.dtype)
 
-    def _step(self, token: Any, cache: Any) -> tuple[Tensor, Mamba3Cache]:
+    def _prefill(
+        self, u: Tensor, cache: Mamba3Cache | None, cu_seqlens: Tensor | None, rows: int
+    ) -> tuple[Tensor, Mamba3Cache]:
+        state = None if cache is None else self._state_to_continue(cache, rows, u)
+        modules = modules_of(self)
+        y, *new = self._mix(project(modules["in_proj"], u), cu_seqlens, state)
+        return project(modules["out_proj"], y), Mamba3Cache(*new)
+
+    def _step(
+        self, token: Any, cache: Any, slots: Tensor | None, padding_slot: int
+    ) -> tuple[Tensor, Mamba3Cache]:
+        if has_hooks(self) and self.D.is_meta:
+            return self._step_offloaded(token, cache, slots, padding_slot)
         rows = self._checked_rows(token, cache)
         if getattr(cache.ssm, "requires_grad", False):
-            # These belong to a prefill's graph.
-            cache.angle, cache.ssm, cache.k, cache.v = cache.clone()
+            _leave_graph(cache)
         state = cache.angle, cache.ssm, cache.k, cache.v
+        op, indexing = (ops.STEP, ()) if slots is None else (ops.STEP_SLOTS, (slots, padding_slot))
         is_traced = is_dynamo_compiling()
-        call = ops.STEP.traced if is_traced else ops.STEP.eager
-        is_few = _is_few(rows) if is_traced or type(rows) is not int else rows <= _MAX_FUSED_ROWS
+        call = op.traced if is_traced else op.eager
+        is_few = _is_few(rows) if is_traced or type(rows) is not int else rows <= MAX_BATCH
         if is_few and (weights := self._fusable_weights()):
-            return call(None, *self._layer(), token, *weights, *state), cache
-        self._check_cache(cache, rows, token)
+            return call(None, *self._layer(), token, *weights, *state, *indexing), cache
+        self._check_cache(cache, rows, token, slots, padding_slot)
         modules = modules_of(self)
-        y = call(None, *self._layer(), _project(modules["in_proj"], token), None, None, *state)
-        return _project(modules["out_proj"], y), cache
+        projected = project(modules["in_proj"], token)
+        y = call(None, *self._layer(), projected, None, None, *state, *indexing)
+        return project(modules["out_proj"], y), cache
+
+    def _step_offloaded(
+        self, token: Tensor, cache: Mamba3Cache, slots: Tensor | None, padding_slot: int
+    ) -> tuple[Tensor, Mamba3Cache]:
+        """A prefill of one token: offloading hooks fetch the parameters only for `forward`."""
+        check_is_tensor("token", token)
+        if token.ndim > 2:
+            check_shape("token", token, (len(token), 1, self.d_model))
+        if _as_cache(cache).ssm.requires_grad:
+            _leave_graph(cache)
+        u = token.unsqueeze(1) if token.ndim == 2 else token
+        y, new = self(u, cache, slots=slots, padding_slot=padding_slot)
+        if slots is None:
+            cache.copy_(new)
+        return y.view_as(token), cache
 
     def _mix(
         self, projected: Tensor, offsets: Tensor | None, state: State[Tensor] | None
@@ -262,9 +328,9 @@ class Mamba3Mixer(nn.Module):
             own = _own_parameters(parameters)
         return (
             *own,
-            _weight(modules["B_norm"]),
-            _weight(modules["C_norm"]),
-            None if (norm := modules.get("norm")) is None else _weight(norm),
+            norm_weight(modules["B_norm"], own[0]),
+            norm_weight(modules["C_norm"], own[0]),
+            None if (norm := modules.get("norm")) is None else norm_weight(norm, own[0]),
             sizes.headdim,
             sizes.groups,
             sizes.angles,
@@ -276,14 +342,16 @@ class Mamba3Mixer(nn.Module):
     def _fusable_weights(self) -> tuple[Tensor, Tensor] | None:
         """Those of the two projections, if the step's own kernels may stand in for the modules."""
         modules = modules_of(self)
-        first, last = _plain_weight(modules["in_proj"]), _plain_weight(modules["out_proj"])
+        first, last = plain_weight(modules["in_proj"]), plain_weight(modules["out_proj"])
         if first is None or last is None or has_global_hooks() or is_any_autocast_enabled():
             return None
         return first, last
 
-    def _zeroed_state(self, batch: int, dtype: torch.dtype) -> State[Tensor]:
-        like = _weight(self.B_norm)
-        kinds = zip(self.sizes.cache_shapes(batch), cache_dtypes(dtype), strict=True)
+    def _zeroed_state(
+        self, batch: int, like: Tensor, dtype: torch.dtype | None = None
+    ) -> State[Tensor]:
+        dtypes = cache_dtypes(dtype or _computed_in(like))
+        kinds = zip(self.sizes.cache_shapes(batch), dtypes, strict=True)
         return State(*[like.new_zeros(shape, dtype=own) for shape, own in kinds])
 
     def _checked_shape(self, name: str, tokens: Tensor) -> torch.Size:
@@ -293,11 +361,13 @@ class Mamba3Mixer(nn.Module):
         if len(shape) < 2 or shape[-1] != self.d_model:
             wanted = f"(batch, ..., {self.d_model})"
             raise ValueError(f"{name} must have shape {wanted}, got {tuple(shape)}")
-        like = _weight(modules_of(self)["B_norm"])
-        if tokens.dtype != like.dtype and _computed_in(tokens) != _computed_in(like):
-            check_dtype(name, tokens, [like.dtype])
-        if tokens.device != like.device:
-            check_device(name, tokens, like.device)
+        like = weight_of(modules_of(self)["B_norm"])
+        if tokens.dtype != like.dtype or tokens.device != like.device:
+            # An offloaded norm's weight is away until the norm is called.
+            device = self.D.device if like.is_meta else like.device
+            if _computed_in(tokens) != _computed_in(like, device):
+                check_dtype(name, tokens, [like.dtype])
+            check_device(name, tokens, device)
         return shape
 
     def _checked_rows(self, token: Tensor, cache: Mamba3Cache) -> int:
@@ -305,14 +375,23 @@ class Mamba3Mixer(nn.Module):
         if len(shape) > 2 and (len(shape) > 3 or shape[1] != 1):
             wanted = f"(batch, {self.d_model}) or (batch, 1, {self.d_model})"
             raise ValueError(f"token must have shape {wanted}, got {tuple(shape)}")
-        _check_is_cache(cache)
+        _as_cache(cache)
         return shape[0]
 
-    def _check_cache(self, cache: Mamba3Cache, rows: int, tokens: Tensor) -> State[Tensor]:
-        _check_is_cache(cache)
-        state, dtype = State(cache.angle, cache.ssm, cache.k, cache.v), _computed_in(tokens)
+    def _check_cache(
+        self,
+        cache: Mamba3Cache,
+        rows: int,
+        tokens: Tensor,
+        slots: Tensor | None = None,
+        padding_slot: int = -1,
+    ) -> State[Tensor]:
+        state, dtype = State(*_as_cache(cache)), _computed_in(tokens)
         if is_any_autocast_enabled() and autocast.is_enabled(tokens.device):
             dtype = cached_dtype(state, dtype)
+        if slots is not None:
+            check_slots(slots, padding_slot, rows, tokens.device)
+            rows = pool_rows(state)
         check_cache(state, self.sizes, rows, dtype, tokens.device)
         return state
 
@@ -329,46 +408,30 @@ class Mamba3Mixer(nn.Module):
         super()._load_from_state_dict(*arguments, **options)
 
 
-def _weight(module: Any) -> Any:
-    weight = parameters_of(module).get("weight")
-    return module.weight if weight is None else weight
-
-
-def _plain_weight(linear: Any) -> Any:
-    """Its weight if, global hooks aside, calling it does nothing but multiply by that."""
-    if type(linear) is not nn.Linear or has_hooks(linear):
-        return None
-    parameters = parameters_of(linear)
-    if parameters.get("bias", True) is not None:
-        return None
-    weight = parameters.get("weight")
-    return linear.weight if weight is None else weight
-
-
-def _project(linear: Any, x: Tensor) -> Tensor:
-    # A module's own call costs microseconds.
-    weight = _plain_weight(linear)
-    result: Tensor = linear(x) if weight is None or has_global_hooks() else F.linear(x, weight)
-    return result
+def _leave_graph(cache: Mamba3Cache) -> None:
+    """Replaces tensors that a prefill's backward pass needs, before they are overwritten."""
+    cache.angle, cache.ssm, cache.k, cache.v = (tensor.detach() for tensor in cache.clone())
 
 
 def _is_few(rows: Any) -> bool:
     """Whether a traced step fuses its projections. An exported one must serve its whole range."""
     if not torch.compiler.is_exporting():
-        return bool(rows <= _MAX_FUSED_ROWS)
+        return bool(rows <= MAX_BATCH)
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-    return statically_known_true(rows <= _MAX_FUSED_ROWS)
+    return statically_known_true(rows <= MAX_BATCH)
 
 
-def _check_is_cache(cache: object) -> None:
+def _as_cache(cache: object) -> Mamba3Cache:
     if not isinstance(cache, Mamba3Cache):
         raise TypeError(f"cache must be a Mamba3Cache, got {type(cache).__name__}")
+    return cache
 
 
-def _computed_in(tensor: Tensor) -> torch.dtype:
-    """The dtype that a linear layer gives for it."""
-    may_be_cast = is_any_autocast_enabled() and tensor.dtype in FLOATS
-    if may_be_cast and autocast.is_enabled(tensor.device):
-        return torch.get_autocast_dtype(tensor.device.type)
+def _computed_in(tensor: Tensor, device: torch.device | None = None) -> torch.dtype:
+    """The dtype that a linear layer gives for it, on its own device or the given one."""
+    if is_any_autocast_enabled() and tensor.dtype in FLOATS:
+        device = device or tensor.device
+        if autocast.is_enabled(device):
+            return torch.get_autocast_dtype(device.type)
     return tensor.dtype

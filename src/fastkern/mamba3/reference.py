@@ -14,6 +14,7 @@ from fastkern.mamba3.layer import (
     Layer,
     PrefillInputs,
     PrefillOutputs,
+    SlotInputs,
     State,
     StepInputs,
     cache_dtypes,
@@ -131,13 +132,41 @@ def prefill(inputs: PrefillInputs[Tensor]) -> PrefillOutputs[Tensor]:
     return PrefillOutputs(y, *state)
 
 
+def _is_live(inputs: SlotInputs[Tensor]) -> Tensor:
+    slots = inputs.slots.long()
+    return (slots != inputs.padding_slot) & (slots >= 0) & (slots < len(inputs.pool.ssm))
+
+
+def read_slots(inputs: SlotInputs[Tensor]) -> State[Tensor]:
+    """Padding, and a slot that is no row of the pool, give zeros."""
+    is_live = _is_live(inputs)
+    state = State(*[tensor.new_zeros(len(is_live), *tensor.shape[1:]) for tensor in inputs.pool])
+    for own, pooled in zip(state, inputs.pool, strict=True):
+        own[is_live] = pooled[inputs.slots[is_live]]
+    return state
+
+
+def write_slots(inputs: SlotInputs[Tensor]) -> Tensor:
+    """Returns 1 for each slot that was written, and 0 for the others."""
+    assert inputs.new is not None
+    is_live = _is_live(inputs)
+    for own, pooled in zip(inputs.new, inputs.pool, strict=True):
+        pooled[inputs.slots[is_live]] = own[is_live].to(pooled.dtype)
+    return is_live.int()
+
+
 def step(inputs: StepInputs[Tensor]) -> Tensor:
     """Writes the new state over the old."""
     layer, token = inputs.layer, inputs.token
     projected = token if inputs.in_weight is None else F.linear(token, inputs.in_weight)
     projected = projected.view(-1, 1, layer.sizes.width)
-    y, state = mix_packed(layer, projected, inputs.state, None, chunked_scan)
-    for old, new in zip(inputs.state, state, strict=True):
-        old.copy_(new)
+    if inputs.slots is None:
+        y, state = mix_packed(layer, projected, inputs.state, None, chunked_scan)
+        for old, new in zip(inputs.state, state, strict=True):
+            old.copy_(new)
+    else:
+        pooled = SlotInputs(inputs.slots, inputs.padding_slot, inputs.state, None)
+        y, state = mix_packed(layer, projected, read_slots(pooled), None, chunked_scan)
+        y[write_slots(pooled._replace(new=state)) == 0] = 0
     y = y if token.ndim == 3 else y[:, 0]
     return y if inputs.out_weight is None else F.linear(y, inputs.out_weight)

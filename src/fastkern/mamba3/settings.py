@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import difflib
+import inspect
 import math
+import warnings
+from collections.abc import Callable, Iterable
 
 from fastkern.mamba3.layer import Sizes
 from fastkern.runtime.checks import as_count, as_scalar
@@ -12,6 +16,16 @@ UNKNOWN_ACTIVATION = (
     "a checkpoint does not reveal which a_activation trained it, and 'heavy_tail' is assumed; "
     "build the mixer with a_activation='softplus' for mamba-ssm 2.3.2, or with 'heavy_tail'"
 )
+_WITHOUT_EFFECT = ("dropout", "fuse_pregate_headwise_norm", "layer_idx", "n_layer")
+
+
+def warn_of_unknown(keywords: Iterable[str], callee: Callable[..., object]) -> None:
+    """`mamba-ssm` accepts any keyword, so a misspelt one cannot be an error."""
+    for name in keywords:
+        if name not in _WITHOUT_EFFECT:
+            close = difflib.get_close_matches(name, inspect.signature(callee).parameters, n=1)
+            hint = f"; did you mean {close[0]!r}?" if close else ""
+            warnings.warn(f"Mamba-3 has no argument {name!r} and ignores it{hint}", stacklevel=3)
 
 
 def sizes_for(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from fastkern.mamba3.checks.layer import cached_dtype, check_cache, check_layer
+from fastkern.mamba3.checks.slots import check_slots, pool_rows
 from fastkern.mamba3.layer import StepInputs
 from fastkern.runtime import checks
 from fastkern.runtime.checks import Output
@@ -30,7 +31,11 @@ def step(inputs: StepInputs[Tensor]) -> Output:
                 raise TypeError(f"{name} must be a tensor if the other weight is, got None")
             checks.check_matches(name, weight, Output(shape, token.dtype, token.device))
     checks.check_shape("token", token, (*leading, in_width))
-    check_cache(state, sizes, token.shape[0], cached_in, token.device)
+    rows = token.shape[0]
+    if inputs.slots is not None:
+        check_slots(inputs.slots, inputs.padding_slot, rows, token.device)
+        rows = pool_rows(state)
+    check_cache(state, sizes, rows, cached_in, token.device)
     cached = {f"cache.{name}": tensor for name, tensor in state._asdict().items()}
     for name, tensor in (parameters | cached).items():
         checks.check_contiguous(name, tensor)

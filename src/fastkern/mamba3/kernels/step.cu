@@ -79,9 +79,18 @@ INLINE float sum_rows(float (&parts)[ROWS]) {
   return sum_across<4>(parts[0]);
 }
 
+// Slots are int32 or int64. Reading them by words lets both share the machine code.
+INLINE i64 read_slot(const Arguments& a, i64 sequence) {
+  const i32* words = static_cast<const i32*>(a.slots) + sequence * a.slot_stride;
+  const i32 low = load(words), high = load(words + a.slot_words - 1);
+  return a.slot_words == 1 ? low : i64(u64(u32(high)) << 32 | u32(low));
+}
+
 KERNEL void step(const Arguments a) {
   auto& shared = shared_memory<Shared>();
-  const i64 job = block_index(), sequence = u32(block_index()) / HEADS;
+  const i64 sequence = u32(block_index()) / HEADS;
+  // The cache's row, and the head's place among all of the cache's.
+  i64 slot = sequence, job = block_index();
   const int head = u32(block_index()) % HEADS, first_row = warp_index() * ROWS;
   const int own_row = first_row + lane_index() / 4, channel = min(own_row, HEADDIM - 1);
   const Real* token = a.projected + sequence * a.token_stride;
@@ -90,16 +99,29 @@ KERNEL void step(const Arguments a) {
     return reinterpret_cast<StateVector*>(a.ssm + job * (HEADDIM * D_STATE) + offset);
   };
   const auto cached_key = [&](int rank) {
-    return a.k + ((sequence * RANK + rank) * HEADS + head) * D_STATE;
+    return a.k + ((slot * RANK + rank) * HEADS + head) * D_STATE;
   };
   const auto per_rank = [&](const auto* weight, int rank) {
     return read(weight, (head * RANK + rank) * HEADDIM + channel);
   };
 
-  // The op's own projection released this kernel after its wait, so the state is ready.
-  // The streaming variant leaves this choice out, so that its loads start sooner.
-  const bool loads_early = !STREAMS && a.follows_projection;
+  const auto store_result = [&](float y) {
+    store_floats<1>(a.out + i64(block_index()) * HEADDIM + channel, &y);
+  };
+
+  // The op's own projection released this kernel after its wait, so state and slots are ready.
+  // The streaming variants fix this choice at compile time, so that their loads start sooner.
+  const bool loads_early = STREAMS ? STREAMS_EARLY : a.follows_projection;
   if (!loads_early) wait_for_predecessor();
+  if (HAS_SLOTS) {
+    slot = read_slot(a, sequence);
+    if (slot == a.padding_slot || u64(slot) >= u64(a.pool_rows)) {
+      if (loads_early) wait_for_predecessor();
+      if (own_row < HEADDIM && lane_index() % 4 == 0) store_result(0);
+      return;
+    }
+    job = slot * HEADS + head;
+  }
   StateVector state[ROWS][OWN / VECTOR_WIDTH];
   FOR(row, ROWS) FOR(i, OWN / VECTOR_WIDTH) {
     state[row][i] = load_once<STREAMS>(place(row, i));
@@ -184,7 +206,7 @@ KERNEL void step(const Arguments a) {
     y += gates[rank] * norm * (NORMALIZES ? inverse_sqrt(square / HEADDIM + EPSILON) : 1);
   }
   if (own_row < HEADDIM && lane_index() % 4 == 0) {
-    store_floats<1>(a.out + job * HEADDIM + channel, &y);
+    store_result(y);
     store_floats<1>(a.v + job * HEADDIM + channel, &x);
   }
   FOR(p, PAIRS) {

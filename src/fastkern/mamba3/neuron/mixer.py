@@ -96,15 +96,18 @@ class NeuronMamba3Mixer(Mamba3Mixer):
             u: `(batch, length, d_model)` in the mixer's dtype.
             cache: The state after these sequences' earlier tokens. It stays as it is.
             cu_seqlens: int32 or int64 offsets from 0 up to `length`, for a row of packed sequences.
-            **aliases: `mamba-ssm`'s `seq_idx`, which has no effect, and `inference_params=None`.
+            **aliases: The other keywords of `Mamba3Mixer.forward`.
 
         Returns:
             The output, with the shape of `u`, and a new cache after the last token.
 
         Raises:
             ImportError: On Neuron, if the NKI kernel is chosen and NKI is missing.
+            NotImplementedError: On Neuron, for `slots`.
             ValueError: On Neuron, also for sizes that do not fit the kernel's tiles.
         """
+        if _is_on_neuron(u):
+            _refuse_slots(aliases.get("slots"))
         if self.use_nki_ssd and _is_on_neuron(u):
             check_tiles(self.sizes, self.chunk_size)
             if not torch.compiler.is_dynamo_compiling():
@@ -137,14 +140,22 @@ class NeuronMamba3Mixer(Mamba3Mixer):
         y, new = reference.mix_packed(Layer(*self._layer()), projected, state, lengths, scan)
         return y, *new
 
-    def _step(self, token: Tensor, cache: Mamba3Cache) -> tuple[Tensor, Mamba3Cache]:
+    def _step(
+        self, token: Tensor, cache: Mamba3Cache, slots: Tensor | None, padding_slot: int
+    ) -> tuple[Tensor, Mamba3Cache]:
         if not _is_on_neuron(token):
-            return super()._step(token, cache)
+            return super()._step(token, cache, slots, padding_slot)
+        _refuse_slots(slots)
         state = self._state_to_continue(cache, self._checked_rows(token, cache), token)
         projected = self.in_proj(token).view(-1, 1, self.sizes.width)
         # One token has no chunks to carry a state across.
         y, new = reference.mix_packed(Layer(*self._layer()), projected, state, None, chunked_scan)
         return self.out_proj(y).view(token.shape), Mamba3Cache(*new)
+
+
+def _refuse_slots(slots: Tensor | None) -> None:
+    if slots is not None:
+        raise NotImplementedError("slots must be None on Neuron, which updates no cache in place")
 
 
 def _is_on_neuron(value: object) -> bool:
