@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from fastkern.codec import native_search
 from fastkern.codec.format import D_SUB, ENTRIES
 from fastkern.runtime import autocast
 
@@ -40,8 +41,7 @@ def _search(vectors: Tensor, codebooks: Tensor, targets: Tensor, beam: int) -> T
     return torch.cat(found[::-1], 1).T.to(torch.uint8)
 
 
-def beam_search(vectors: Tensor, codebooks: Tensor, beam: int) -> Tensor:
-    """Indices `(stages, count)` for fp32 vectors `(count, 8)`. A beam of 1 is greedy."""
+def portable_search(vectors: Tensor, codebooks: Tensor, beam: int) -> Tensor:
     codebooks = codebooks.float()
     # One product of [r, |r|², 1] with [-2c, 1, |c|²] gives the squared distance.
     targets = _with_norms(codebooks, norm_first=False).mT.contiguous()
@@ -50,3 +50,10 @@ def beam_search(vectors: Tensor, codebooks: Tensor, beam: int) -> Tensor:
     chunks = vectors.split(budget // (max(beam, 8) * ENTRIES))
     with autocast.suspended(vectors.device):
         return torch.cat([_search(chunk, codebooks, targets, beam) for chunk in chunks], 1)
+
+
+def beam_search(vectors: Tensor, codebooks: Tensor, beam: int) -> Tensor:
+    """Indices `(stages, count)` for fp32 vectors `(count, 8)`. A beam of 1 is greedy."""
+    if vectors.is_cpu and (built := native_search.library()):
+        return native_search.beam_search(built, vectors, codebooks, beam)
+    return portable_search(vectors, codebooks, beam)

@@ -41,27 +41,30 @@ def _compiler() -> list[str]:
     raise RuntimeError("no C++ compiler found; install g++ or clang++, or set CXX")
 
 
-def _command(target: Path) -> list[str]:
+def shared_library(source: Path, flags: list[str]) -> bytes:
+    """Compiles one C++ file. Raises RuntimeError if there is no compiler, or if it fails."""
+    with tempfile.TemporaryDirectory() as folder:
+        target = Path(folder) / "library.so"
+        command = [*_compiler(), "-std=c++20", "-shared", "-fPIC", str(source), "-o", str(target)]
+        done = subprocess.run(
+            [*command, *flags, "-lstdc++"], capture_output=True, text=True, check=False
+        )
+        if done.returncode != 0:
+            raise RuntimeError(f"{command[0]} exited with {done.returncode}: {done.stderr[:2000]}")
+        return target.read_bytes()
+
+
+def _compile() -> bytes:
     torch_folder = Path(torch.__file__).parent
-    return [
-        *_compiler(),
-        *("-std=c++20", "-O2", "-DNDEBUG", "-shared", "-fPIC", str(_SOURCE), "-o", str(target)),
+    flags = [
+        *("-O2", "-DNDEBUG"),
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
         f"-I{sysconfig.get_path('include', 'posix_prefix')}",
         f"-I{torch_folder / 'include'}",
         f"-I{triton_compat.cuda_headers()}",
-        *(f"-L{torch_folder / 'lib'}", "-lc10", "-ltorch_cpu", "-lstdc++"),
+        *(f"-L{torch_folder / 'lib'}", "-lc10", "-ltorch_cpu"),
     ]
-
-
-def _compile() -> bytes:
-    with tempfile.TemporaryDirectory() as folder:
-        target = Path(folder) / "launcher.so"
-        command = _command(target)
-        done = subprocess.run(command, capture_output=True, text=True, check=False)
-        if done.returncode != 0:
-            raise RuntimeError(f"{command[0]} exited with {done.returncode}: {done.stderr[:2000]}")
-        return target.read_bytes()
+    return shared_library(_SOURCE, flags)
 
 
 def _import(path: Path) -> ModuleType:
