@@ -32,8 +32,8 @@ def group_count(weights: int) -> int:
     return cdiv(weights, GROUP)
 
 
-def stages_for(bits: object) -> int:
+def stages_for(bits: object, name: str = "bits") -> int:
     offered = [stages * BITS_PER_STAGE for stages in STAGES]
     if not isinstance(bits, Integral) or bits not in offered:
-        raise ValueError(f"bits must be 2, 3 or 4, got {bits!r}")
+        raise ValueError(f"{name} must be 2, 3 or 4, got {bits!r}")
     return int(bits) // BITS_PER_STAGE
