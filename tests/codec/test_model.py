@@ -43,7 +43,7 @@ def test_errors_leave_the_model_as_it_was(monkeypatch):
         codec.quantize_model(model, 8)
 
     def interrupted(self, weight, advance):
-        if weight is model.gate.weight:
+        if weight.data_ptr() == model.gate.weight.data_ptr():
             raise KeyboardInterrupt
         return encode(self, weight, advance)
 

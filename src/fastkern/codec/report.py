@@ -35,11 +35,13 @@ class Report:
         sizes: Maps names to `(before, after)` in bytes. It has each of those layers, every other
             tensor of the `state_dict` with two or more axes or 1% of the bytes, and the rest as
             `"(other)"`. A tied tensor counts once, under its first name.
+        uncalibrated: The quantised layers that no calibration input reached, if there was any.
     """
 
     quantized: list[str]
     left: dict[str, str]
     sizes: dict[str, Size] = field(default_factory=dict)
+    uncalibrated: list[str] = field(default_factory=list)
 
     @property
     def bytes_before(self) -> int:
@@ -54,6 +56,7 @@ class Report:
     def __str__(self) -> str:
         lines = [f"Quantised {len(self.quantized)} linear layers"]
         lines += (f"Left {name}: {reason}" for name, reason in self.left.items())
+        lines += (f"No calibration input reached {name}" for name in self.uncalibrated)
         return "\n".join([*lines, self._table()] if self.sizes else lines)
 
     def _table(self) -> str:

@@ -31,6 +31,11 @@ class Target(ABC):
     name: str
     module: Any
 
+    @property
+    def size(self) -> int:
+        """How many weights it has."""
+        return sum(weight.numel() for weight in self.weights)
+
     @staticmethod
     @abstractmethod
     def matches(module: nn.Module) -> bool:

@@ -1,0 +1,34 @@
+"""A copy of a model that can be hooked, moved and changed while the original stays as it is."""
+
+from __future__ import annotations
+
+import copy
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def working_copy(model: nn.Module, device: torch.device | None = None) -> nn.Module:
+    """A copy in evaluation mode that needs no gradient. It shares the memory of every matrix, so
+    those may be replaced but never written.
+
+    If it is to run on a CPU it is in fp32, as few CPUs multiply quickly in 16 bits. `device` is
+    where it will run; by default, where its first parameter is.
+    """
+    copies: dict[int, Any] = {}
+    for module in model.modules():
+        held = chain(module.parameters(False), module.buffers(False), vars(module).values())
+        for tensor in held:
+            if isinstance(tensor, Tensor) and not nn.parameter.is_lazy(tensor):
+                data = tensor.detach() if tensor.ndim > 1 else tensor.detach().clone()
+                is_parameter = isinstance(tensor, nn.Parameter)
+                copies[id(tensor)] = nn.Parameter(data, False) if is_parameter else data
+    copied = copy.deepcopy(model, copies).eval()
+    return copied.float() if (device or device_of(model)).type == "cpu" else copied
+
+
+def device_of(module: nn.Module) -> torch.device:
+    tensors = chain(module.parameters(), module.buffers())
+    return next((tensor.device for tensor in tensors), torch.device("cpu"))
