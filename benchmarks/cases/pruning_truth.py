@@ -54,6 +54,19 @@ def raters(visual: Tensor, text: Tensor) -> Tensor:
     return relevance >= relevance.mean(-1, keepdim=True)
 
 
+def text_attention(
+    query: Tensor, key: Tensor, is_seen: Tensor, scale: float | None = None
+) -> Tensor:
+    """The heads' mean `(batch, T, S)`. `is_seen` is bool and broadcasts to that shape."""
+    heads, width = query.shape[1], query.shape[3]
+    total = torch.zeros((), dtype=torch.float64, device=query.device)
+    for head in range(heads):
+        keys = key[:, head // (heads // key.shape[1])].double()
+        logits = query[:, head].double() @ keys.mT * (scale or width**-0.5)
+        total = total + logits.where(is_seen, -math.inf).softmax(2).where(is_seen, 0)
+    return total / heads
+
+
 def _clusters(tokens: dict[int, Tensor], centers: int, neighbors: int) -> dict[int, list[int]]:
     """Each centre's members. Densities are logarithms, because they underflow even in float64."""
     vectors, density, merit = torch.stack(list(tokens.values())), {}, {}
@@ -76,6 +89,11 @@ def _clusters(tokens: dict[int, Tensor], centers: int, neighbors: int) -> dict[i
     return members
 
 
+def _centers(dropped: int, recycle_fraction: float, center_fraction: float) -> int:
+    recycled = int(recycle_fraction * dropped)
+    return max(int(center_fraction * recycled), 1) if recycled and center_fraction else 0
+
+
 def prune(
     visual: Tensor,
     attention: Tensor,
@@ -84,16 +102,51 @@ def prune(
     recycle_fraction: float = 0.5,
     center_fraction: float = 0.5,
     neighbors: int = 5,
+    keep: int | None = None,
+    merge: str = "sum",
 ) -> dict[int, Tensor]:
     """One item's tokens by position, in order."""
     tokens, rated = visual.cpu().double(), attention[is_rater].cpu().double()
     score = rated.mean(0).tolist()
     order = sorted(range(len(tokens)), key=lambda i: (-score[i], i))
-    dropped = min(int(prune_fraction * (len(tokens) - int(rank(rated)))), len(tokens) - 1)
+    if keep is None:
+        dropped = min(int(prune_fraction * (len(tokens) - int(rank(rated)))), len(tokens) - 1)
+        centers = _centers(dropped, recycle_fraction, center_fraction)
+    else:
+        centers = min(_centers(len(tokens) - keep, recycle_fraction, center_fraction), keep // 2)
+        dropped = len(tokens) - keep + centers
     kept, losers = order[: len(order) - dropped], order[len(order) - dropped :]
     result = {i: tokens[i] for i in kept}
-    if (recycled := losers[: int(recycle_fraction * dropped)]) and center_fraction:
-        centers = max(int(center_fraction * len(recycled)), 1)
-        clusters = _clusters({i: tokens[i] for i in recycled}, centers, neighbors)
-        result |= {center: tokens[members].sum(0) for center, members in clusters.items()}
+    if centers:
+        recycled = {i: tokens[i] for i in losers[: int(recycle_fraction * dropped)]}
+        for center, members in _clusters(recycled, centers, neighbors).items():
+            result[center] = tokens[members].sum(0) / (len(members) if merge == "mean" else 1)
     return dict(sorted(result.items()))
+
+
+def prune_many(
+    visual: Tensor, rated: Tensor, keep: int | None = None, dtype: torch.dtype = torch.float64
+) -> tuple[Tensor, Tensor]:
+    """`prune` with its default fractions and in whole matrices, for thousands of tokens.
+
+    `rated` holds the raters' rows alone. Returns the tokens and their positions.
+    """
+    tokens, order = visual.to(dtype), rated.to(dtype).sum(0).argsort(descending=True, stable=True)
+    if keep is None:
+        dropped = (len(tokens) - int(rank(rated))) // 2
+        centers = dropped // 4
+    else:
+        centers = min((len(tokens) - keep) // 4, keep // 2)
+        dropped = len(tokens) - keep + centers
+    kept, recycled = order[:-dropped], order[-dropped:][: dropped // 2].sort().values
+    vectors = tokens[recycled]
+    products = vectors @ vectors.T
+    norms = products.diagonal()
+    squares = (norms[:, None] + norms - 2 * products).clamp(min=0)
+    density = -squares.topk(6, largest=False).values.sum(1) / 5
+    apart = squares.where(density > density[:, None], squares.amax(1, keepdim=True)).amin(1)
+    chosen = (density + apart.log() / 2).topk(centers).indices
+    clusters = (products[:, chosen] * norms[chosen].rsqrt()).argmax(1)
+    sums = vectors.new_zeros(centers, vectors.shape[1]).index_add_(0, clusters, vectors)
+    positions, rows = torch.cat([kept, recycled[chosen]]).sort()
+    return torch.cat([tokens[kept], sums])[rows], positions

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fastkern.pruning import ops, packing, step
+from fastkern.pruning import attention, ops, packing, step
 from tests.machine_code import GPUS, check_launch, check_plan, every_gpu
 
 
@@ -16,6 +16,30 @@ def test_ops(gpu, dtype):
     check_plan(ops.SPARSE_VISION_ATTN, gpu, tokens, tokens, order)
     check_plan(step.ASSIGN_TOKENS, gpu, tokens, tokens.mT, order[0, :2], 0.5, 0.5, 0.5, 5)
     check_plan(step.MERGE_TOKENS, gpu, tokens, order)
+
+
+@pytest.mark.slow
+@every_gpu
+def test_masks_and_budgets(gpu):
+    tokens, order = torch.empty(2, 40, 768).bfloat16(), torch.zeros(2, 40, dtype=torch.int64)
+    rated, mask, offsets = torch.empty(2, 40, 40), order.bool(), order[0, :3].int()
+    check_plan(ops.MASKED_RANK, gpu, rated, 0.0, mask, mask)
+    for counts in ((order[0, :2], None, 0), (None, offsets, 9)):
+        inputs = tokens, rated, mask, mask, *counts
+        check_plan(step.ASSIGN_MASKED_TOKENS, gpu, *inputs, 0.5, 0.5, 0.5, 5)
+    check_plan(step.KEPT_POSITIONS, gpu, order, offsets, 18)
+    check_plan(step.MERGE_KEPT_TOKENS, gpu, tokens, order, order[0], order[1], True)
+
+
+@pytest.mark.slow
+@every_gpu
+@pytest.mark.parametrize(
+    ("dtype", "width"), [(torch.bfloat16, 128), (torch.float16, 64), (torch.float32, 128)]
+)
+def test_attention(gpu, dtype, width):
+    heads, order = torch.empty(2, 4, 40, width, dtype=dtype), torch.zeros(2, 40, dtype=torch.int64)
+    inputs = heads, heads, order.bool(), order, order, order.bool(), True, 0.1
+    check_plan(attention.RATER_ATTENTION, gpu, *inputs)
 
 
 @pytest.mark.slow

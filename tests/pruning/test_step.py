@@ -137,8 +137,22 @@ def test_bad_input(device):
         ("recycle_fraction", torch.nan, ValueError),
         ("center_fraction", "half", TypeError),
         ("neighbors", 0, ValueError),
+        ("visual_mask", good["raters"], ValueError),
+        ("visual_mask", good["visual"][..., 0], TypeError),
+        ("visual_mask", [True] * 60, TypeError),
+        ("keep", 61, ValueError),
+        ("keep", -1, ValueError),
+        ("keep", 0.5, TypeError),
+        ("keep", torch.tensor([3, 4]), TypeError),
+        ("keep", [3], ValueError),
+        ("merge", "max", ValueError),
     ]:
         with pytest.raises(error, match=f"^{name} must"):
             prune_visual_tokens(**good | {name: value})
     with pytest.raises(ValueError, match="text must have at least one token"):
         select_raters(good["visual"], good["visual"][:, :0])
+    with pytest.raises(ValueError, match=r"keep\[1\] must be at most 60, got 61"):
+        prune_visual_tokens(**good, keep=[3, 61])
+    for name in ("visual_mask", "text_mask"):
+        with pytest.raises(ValueError, match=rf"{name} must have shape \(batch=2, tokens=60\)"):
+            select_raters(good["visual"], good["visual"], **{name: good["raters"]})

@@ -13,6 +13,7 @@ from fastkern import pruning
 from fastkern.pruning import (
     estimate_prune_counts,
     prune_visual_tokens,
+    rater_attention,
     select_raters,
     sketch_rank,
     sparse_vision_attn,
@@ -22,12 +23,19 @@ from tests.machine_code import GPUS, variants
 
 pytestmark = pytest.mark.unsanitized
 
+
+def attend(visual, text, kept):
+    query, key = (tokens.unflatten(2, (2, -1)).transpose(1, 2) for tokens in (text, visual))
+    return rater_attention(query, key, text[..., 0] > 0, visual_positions=kept, causal=False)
+
+
 FUNCTIONS = {
     "sketch_rank": lambda visual, text, kept: sketch_rank(visual),
     "estimate_prune_counts": lambda visual, text, kept: estimate_prune_counts(text, 30),
     "sparse_vision_attn": sparse_vision_attn,
     "portable scores": lambda *inputs: sparse_vision_attn(*inputs, use_triton=False),
     "select_raters": lambda visual, text, kept: select_raters(visual, text),
+    "rater_attention": attend,
 }
 every_function = pytest.mark.parametrize("function", FUNCTIONS.values(), ids=FUNCTIONS)
 
@@ -61,6 +69,25 @@ def test_options_never_recompile(device, function):
         # PyTorch takes a number as constant until it has changed once.
         with torch.compiler.set_stance("fail_on_recompile" if count > 3 else "default"):
             assert_close(fast(*arguments, **options), function(*arguments, **options))
+
+
+@pytest.mark.parametrize("keep", [None, 5, [7, 0]], ids=str)
+def test_masks_and_budgets_compile(device, keep):
+    def masked(visual, text, kept):
+        return prune(visual, text, kept, visual_mask=visual[..., 0] > -1, keep=keep, merge="mean")
+
+    inputs = make(device)
+    inputs[0].requires_grad_()
+    found, wanted = compiled(masked)(*inputs), masked(*inputs)
+    assert_close(found, wanted)
+    assert_close(*(torch.autograd.grad(each[0].sum(), inputs[0]) for each in (found, wanted)))
+
+
+def test_a_budget_never_recompiles(device):
+    fast, inputs = compiled(prune), make(device)
+    for keep in range(2, 9):
+        with torch.compiler.set_stance("fail_on_recompile" if keep > 3 else "default"):
+            assert_close(fast(*inputs, keep=keep), prune(*inputs, keep=keep))
 
 
 def test_a_changing_option_is_still_checked():
@@ -142,7 +169,21 @@ def test_no_count_compiles_after_one_warmup(gpu):
             fastkern.warmup(function, dtype=torch.float32, device="cpu")
         warmed = set(seen)
         seen.clear()
-        for sizes in [(1, 1, 1), (5, 33, 7), (2, 150, 131), (16, 64, 300)]:
+        for sizes in [(1, 1, 1), (5, 33, 7), (2, 150, 131), (16, 64, 300), (1, 6000, 140)]:
             inputs = make("cpu", *sizes, width=32)
             sketch_rank(inputs[0]), sparse_vision_attn(*inputs), prune(*inputs, neighbors=2)
+    assert seen == warmed
+
+
+@pytest.mark.parametrize("budget", [False, True])
+def test_no_count_compiles_after_one_warmup_with_masks(budget):
+    options = {"masked": True, "budget": budget, "mean": True}
+    with variants() as seen:
+        fastkern.warmup(prune_visual_tokens, dtype=torch.float32, device="cpu", **options)
+        fastkern.warmup(rater_attention, dtype=torch.float32, device="cpu")
+        warmed = set(seen)
+        for batch, tokens, texts in [(1, 1, 1), (5, 33, 7), (1, 6000, 140)]:
+            sizes = {"batch": batch, "tokens": tokens, "texts": texts}
+            for function, own in ((prune_visual_tokens, options), (rater_attention, {})):
+                fastkern.warmup(function, dtype=torch.float32, device="cpu", **sizes, **own)
     assert seen == warmed

@@ -9,6 +9,7 @@ UNTRACEABLE = (
     "sketch_rank",
     "estimate_prune_counts",
     "prune_visual_tokens",
+    "rater_attention",
     "pack_varlen_batch",
     "QuantizedLinear",
     "Mamba3Mixer",

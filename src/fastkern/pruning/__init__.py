@@ -1,5 +1,6 @@
 """SparseVLM's visual-token pruning, with an exact rank."""
 
+from fastkern.pruning.attention import rater_attention
 from fastkern.pruning.ops import estimate_prune_counts, sketch_rank, sparse_vision_attn
 from fastkern.pruning.packing import pack_varlen_batch
 from fastkern.pruning.reference import NO_RANK
@@ -13,6 +14,7 @@ __all__ = [
     "pack_varlen_batch",
     "packed_to_padded",
     "prune_visual_tokens",
+    "rater_attention",
     "select_raters",
     "sketch_rank",
     "sparse_vision_attn",

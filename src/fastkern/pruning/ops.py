@@ -21,9 +21,22 @@ MATRIX_RANK = Op(
     planning.matrix_rank,
     batch=Batch(("A", "real_rows"), core_ndim=2),
 )
+MASKED_RANK = Op(
+    "masked_rank",
+    {"A": "Tensor", "rtol": "SymFloat", "real_rows": "Tensor", "real_columns": "Tensor"},
+    checks.masked_rank,
+    reference.masked_rank,
+    planning.masked_rank,
+    batch=Batch(("A", "real_rows", "real_columns"), core_ndim=2),
+)
 
 
-def matrix_rank(matrices: Tensor, rtol: float | None, real_rows: Tensor | None = None) -> Tensor:
+def matrix_rank(
+    matrices: Tensor,
+    rtol: float | None,
+    real_rows: Tensor | None = None,
+    real_columns: Tensor | None = None,
+) -> Tensor:
     """The rank that the public functions share. It takes checked matrices."""
     tolerance = checks.as_rtol(rtol)
     matrices = matrices.detach() if matrices.requires_grad else matrices
@@ -31,6 +44,9 @@ def matrix_rank(matrices: Tensor, rtol: float | None, real_rows: Tensor | None =
         # Only these can leave fp64's range when they are squared.
         peaks = matrices.abs().amax((-2, -1), keepdim=True)
         matrices = matrices / peaks.where(peaks != 0, 1)
+    if real_columns is not None:
+        ranks: Tensor = MASKED_RANK(matrices, tolerance, real_rows, real_columns)
+        return ranks
     call = MATRIX_RANK.traced if is_dynamo_compiling() else MATRIX_RANK.eager
     result: Tensor = call(None, matrices, tolerance, real_rows)
     return result

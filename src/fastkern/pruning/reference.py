@@ -1,27 +1,31 @@
-"""The pruning ops in plain PyTorch."""
+"""The rank, the scores, the attention and packing in plain PyTorch."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fastkern.runtime import autocast, torch_compat
-from fastkern.runtime.precision import upcast
 
 NO_RANK = -1
 """The rank of a matrix that holds NaN or inf."""
-DROPPED = -1
 _EPSILON = 2.0**-23
+SMALL_SIDE = 128
+"""The rank of a matrix with a side this short is quick, whichever of its rows are real."""
 
 
 def matrix_rank(A: Tensor, rtol: float, real_rows: Tensor | None) -> Tensor:
     """Rows that are not `real_rows` must be zero. They do not count towards the default `rtol`."""
     rows, columns = A.shape[-2:]
+    if real_rows is not None and min(rows, columns) > SMALL_SIDE:
+        masks = real_rows.reshape(-1, rows)
+        every_column = masks.new_ones(len(masks), columns)
+        ranks = masked_rank(A.reshape(-1, rows, columns), rtol, masks, every_column)
+        return ranks.view(A.shape[:-2])
     wide = A.double() if rows <= columns else A.double().mT
     gram = wide @ wide.mT
     is_bad = ~gram.diagonal(dim1=-2, dim2=-1).sum(-1).isfinite()
@@ -32,6 +36,15 @@ def matrix_rank(A: Tensor, rtol: float, real_rows: Tensor | None) -> Tensor:
     squares = torch.linalg.eigvalsh(gram.nan_to_num_(0, 0, 0))
     counts: Tensor = (squares > (rtol or longer * _EPSILON) ** 2 * squares[..., -1:]).sum(-1)
     return counts.masked_fill_(is_bad, NO_RANK)
+
+
+def masked_rank(A: Tensor, rtol: float, real_rows: Tensor, real_columns: Tensor) -> Tensor:
+    """The rank of each matrix's real rows and columns, or `NO_RANK` if no row is real."""
+    ranks = torch.full(A.shape[:1], NO_RANK, device=A.device)
+    for item, (rows, columns) in enumerate(zip(real_rows, real_columns, strict=True)):
+        if rows.any():
+            ranks[item] = matrix_rank(A[item, rows][:, columns], rtol, None)
+    return ranks
 
 
 def sketch_rank(A: Tensor) -> Tensor:
@@ -66,85 +79,43 @@ def sparse_vision_attn(patch_tokens: Tensor, text_embeds: Tensor, kept_indices: 
     return result
 
 
-class Counts(NamedTuple):
-    dropped: int
-    recycled: int
-    centers: int
-
-
-def counts(tokens: int, rank: int, prune: float, recycle: float, center: float) -> Counts:
-    """How many tokens are dropped, how many of those recycled, and how many of those centres."""
-    dropped = 0 if rank < 0 else max(min(int(prune * (tokens - rank)), tokens - 1), 0)
-    recycled = int(recycle * dropped) if center else 0
-    return Counts(dropped, recycled, min(max(int(center * recycled), 1), recycled))
-
-
-def _centers_of(tokens: Tensor, centers: int, neighbors: int) -> Tensor:
-    """For each of the fp64 tokens, the index of its cluster's centre."""
-    count = len(tokens)
-    index = torch.arange(count, device=tokens.device)
-    is_before = index[None] < index[:, None]
-    # Unlike a product, this gives equal tokens exactly equal distances.
-    squares = tokens.new_zeros(count, count).masked_scatter_(is_before.T, F.pdist(tokens).square())
-    squares = squares + squares.T
-    nearest = min(neighbors, count - 1)
-    # As logarithms: the density itself underflows even in fp64.
-    density = -squares.topk(nearest + 1, largest=False).values.sum(1) / max(nearest, 1)
-    is_denser = torch.where(is_before, density >= density[:, None], density > density[:, None])
-    apart = torch.where(is_denser, squares, squares.amax(1, keepdim=True)).amin(1)
-    merit = density + apart.log() / 2
-    chosen = merit.argsort(descending=True, stable=True)[:centers].sort().values
-    norms = tokens.square().sum(1)
-    lengths = (norms[:, None] * norms[chosen]).sqrt()
-    cosines = (norms[:, None] + norms[chosen] - squares[:, chosen]) / (2 * lengths)
-    return chosen[cosines.where(lengths > 0, 0).argmax(1)].index_copy_(0, chosen, chosen)
-
-
-def assign_tokens(
-    visual: Tensor,
-    attention: Tensor,
-    ranks: Tensor,
-    prune: float,
-    recycle: float,
-    center: float,
-    neighbors: int,
+def rater_attention(
+    query: Tensor,
+    key: Tensor,
+    raters: Tensor,
+    query_positions: Tensor | None = None,
+    visual_positions: Tensor | None = None,
+    key_mask: Tensor | None = None,
+    causal: bool = True,
+    scale: float | None = None,
 ) -> Tensor:
-    """Where each token ends up: at its own position, at its cluster's centre, or `DROPPED`.
+    """Each item is computed without its padding, which so cannot change a bit of it."""
+    (batch, heads, texts, width), (_, key_heads, keys, _) = query.shape, key.shape
+    index = torch.arange(keys, device=key.device).expand(batch, keys)
+    if query_positions is None:
+        query_positions = torch.arange(keys - texts, keys, device=key.device).expand(batch, texts)
+    visual_positions = index if visual_positions is None else visual_positions
+    key_mask = index >= 0 if key_mask is None else key_mask
+    scale = width**-0.5 if scale is None else scale
+    if key.is_cpu and (visual_positions >= keys).any():
+        found = int(visual_positions.max())
+        raise IndexError(f"visual_positions must be below {keys}, got {found}")
 
-    A token's score is the sum of its column of `attention`.
-    """
-    batch, tokens, _ = visual.shape
-    order = attention.sum(1, dtype=torch.float64).argsort(descending=True, stable=True)
-    targets = torch.arange(tokens, device=visual.device).repeat(batch, 1)
-    for item, rank in enumerate(ranks.tolist()):
-        dropped, recycled, centers = counts(tokens, rank, prune, recycle, center)
-        worst = order[item, tokens - dropped :]
-        positions = worst[:recycled].sort().values
-        vectors = visual[item, positions].double()
-        if vectors.isfinite().all():
-            targets[item, worst] = DROPPED
-            if recycled:
-                targets[item, positions] = positions[_centers_of(vectors, centers, neighbors)]
-    return targets
-
-
-def merge_tokens(visual: Tensor, targets: Tensor) -> Tensor:
-    """At each position, the sum of the tokens that end up there."""
-    batch, tokens, width = visual.shape
-    starts = (tokens + 1) * torch.arange(batch, device=visual.device)[:, None]
-    # Each item's first row takes what is dropped.
-    rows = upcast(visual.flatten(0, 1))
-    sums = rows.new_full((batch * (tokens + 1), width), -0.0)
-    sums.index_add_(0, (starts + targets - DROPPED).flatten(), rows)
-    return sums.view(batch, tokens + 1, width)[:, 1:].to(visual.dtype)
-
-
-def prune_visual_tokens(visual: Tensor, attention: Tensor, raters: Tensor) -> Tensor:
-    """The packed tokens that stay under the default options."""
-    rated = (attention.mean(1) if attention.ndim == 4 else attention).where(raters[..., None], 0)
-    targets = assign_tokens(visual, rated, matrix_rank(rated, 0.0, raters), 0.5, 0.5, 0.5, 5)
-    stays = targets == torch.arange(visual.shape[1], device=visual.device)
-    return merge_tokens(visual, targets)[stays]
+    shape = batch, texts, visual_positions.shape[1]
+    out = query.new_zeros(shape, dtype=torch.promote_types(query.dtype, torch.float32))
+    for item in range(batch):
+        rows, real = raters[item].nonzero()[:, 0], key_mask[item].nonzero()[:, 0]
+        is_hidden = (real > query_positions[item, rows, None]) & causal
+        total = query.new_zeros(is_hidden.shape, dtype=torch.float64)
+        for head, queries in enumerate(query[item, :, rows].double()):
+            logits = queries @ key[item, head * key_heads // heads, real].double().T * scale
+            total = total + logits.masked_fill(is_hidden, -torch.inf).softmax(1)
+        # The first column stands for padding, and the last for positions past the end.
+        by_key = out.new_zeros(len(rows), keys + 2)
+        by_key[:, real + 1] = (total / heads).masked_fill(is_hidden, 0).to(out.dtype)
+        by_key[:, -1] = torch.nan
+        out[item, rows] = by_key[:, visual_positions[item].clamp(-1, keys) + 1]
+    return out
 
 
 def pack_varlen_batch(token_list: Sequence[Tensor]) -> tuple[Tensor, Tensor]:

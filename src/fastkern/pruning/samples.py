@@ -38,6 +38,35 @@ def sparse_vision_attn(
     return patch_tokens, text_embeds, make.integers(patches, batch, kept)
 
 
+def _mask(make: TensorFactory, share: float, *shape: int) -> Tensor:
+    return make.place(torch.rand(shape, generator=make.generator) < share)
+
+
+def rater_attention(
+    make: TensorFactory,
+    *,
+    batch: int = 2,
+    tokens: int = 24,
+    texts: int = 6,
+    key_heads: int = 2,
+    group: int = 2,
+    width: int = 32,
+    positioned: bool = True,
+    masked: bool = True,
+    causal: bool = True,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None, bool]:
+    """Each key head serves `group` query heads. If `positioned`, text and visual tokens mingle."""
+    keys = tokens + texts
+    query = make.normal(batch, key_heads * group, texts, width)
+    key = make.normal(batch, key_heads, keys, width)
+    order = torch.rand(batch, keys, generator=make.generator).argsort()
+    query_positions = make.place(order[:, :texts]) if positioned else None
+    visual_positions = make.place(order[:, texts:]) if positioned else None
+    key_mask = _mask(make, 0.8, batch, keys) if masked else None
+    raters = _mask(make, 0.6, batch, texts)
+    return query, key, raters, query_positions, visual_positions, key_mask, causal
+
+
 def prune_visual_tokens(
     make: TensorFactory,
     *,
@@ -46,9 +75,15 @@ def prune_visual_tokens(
     texts: int = 6,
     width: int = 32,
     heads: int = 1,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """With one head, the attention has no axis for them."""
+    masked: bool = False,
+    budget: bool = False,
+    mean: bool = False,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None, list[int] | None, str]:
+    """With one head, the attention has no axis for them. With `budget`, `keep` varies by item."""
     logits = torch.randn(batch, heads, texts, tokens, generator=make.generator)
     attention = logits.softmax(-1).squeeze(1).to(make.dtype)
-    raters = torch.rand(batch, texts, generator=make.generator) < 0.6
-    return make.normal(batch, tokens, width), make.place(attention), make.place(raters)
+    raters = _mask(make, 0.6, batch, texts)
+    visual = make.normal(batch, tokens, width)
+    visual_mask = _mask(make, 0.8, batch, tokens) if masked else None
+    keep = [max(tokens // (item + 2), 1) for item in range(batch)] if budget else None
+    return visual, make.place(attention), raters, visual_mask, keep, "mean" if mean else "sum"

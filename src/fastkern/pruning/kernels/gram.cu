@@ -7,5 +7,6 @@ KERNEL void gram(const Arguments a) {
   wait_for_predecessor();
   release_successor();
   const auto row_at = [&](int row) { return matrix + row * a.row_stride; };
-  tile.compute(Workspace(a, tile.item), a.side, a.length, a.stride, row_at);
+  const auto offset_of = [&](i64 column) { return column * a.stride; };
+  tile.compute(Workspace(a, tile.item), a.side, a.length, row_at, offset_of);
 }

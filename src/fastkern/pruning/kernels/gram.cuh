@@ -12,15 +12,15 @@ INLINE double to_double(double value) { return value; }
 struct GramTile {
   int item, top, left;
 
-  INLINE explicit GramTile(int side) {
-    const u32 tiles = cdiv(side, TILE), block = block_index();
-    item = block / (tiles * tiles), top = block / tiles % tiles * TILE, left = block % tiles * TILE;
+  INLINE explicit GramTile(int side, int size = TILE) {
+    const u32 tiles = cdiv(side, size), block = block_index();
+    item = block / (tiles * tiles), top = block / tiles % tiles * size, left = block % tiles * size;
   }
 
   // Equal rows get equal products wherever they lie, because all sums run in the same order.
-  template <class Locate>
-  INLINE void compute(const Workspace& work, int rows, i64 length, i64 stride,
-                      Locate row_at) const {
+  template <class Row, class Offset>
+  INLINE void compute(const Workspace& work, int rows, i64 length, Row row_at,
+                      Offset offset_of) const {
     if (left > top || top >= rows) return;
     const Real* firsts[4];
     FOR(i, 4)
@@ -31,7 +31,7 @@ struct GramTile {
       const i64 first = start + lane_index() % 4;
       Real values[DEPTH][4];
       FOR(k, DEPTH) FOR(i, 4)
-        values[k][i] = load(firsts[i] + min(first + 4 * k, length - 1) * stride);
+        values[k][i] = load(firsts[i] + offset_of(min(first + 4 * k, length - 1)));
       FOR(k, DEPTH) {
         double wide[4];
         FOR(i, 4) wide[i] = first + 4 * k < length ? to_double(values[k][i]) : 0;

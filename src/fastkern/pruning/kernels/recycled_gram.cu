@@ -9,5 +9,6 @@ KERNEL void recycled_gram(const Arguments a) {
   release_successor();
   const Dropped dropped(a, tile.item);
   const auto row_at = [&](int row) { return tokens + dropped.position(row) * a.visual_strides[1]; };
-  tile.compute(Workspace(a, tile.item), dropped.recycled, a.width, a.visual_strides[2], row_at);
+  const auto offset_of = [&](i64 column) { return column * a.visual_strides[2]; };
+  tile.compute(Workspace(a, tile.item), dropped.recycled, a.width, row_at, offset_of);
 }

@@ -1,0 +1,124 @@
+"""Plans the raters' attention: their list, the softmaxes' denominators, and the probabilities."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from fastkern.pruning.planning.common import Scratch, Strides, list_real, pointer_to
+from fastkern.runtime.indexing import cdiv, next_power_of_2
+from fastkern.runtime.plan import Gpu, Launch, Operand, Plan, Wide
+
+_WARPS = 8
+
+
+class HeadStrides(NamedTuple):
+    batch: Wide
+    head: Wide
+    row: Wide
+    column: Wide
+
+    @classmethod
+    def of(cls, operand: Operand, vector_width: int) -> HeadStrides:
+        """Counted in vectors of `vector_width` elements."""
+        return cls(*(Wide(stride // vector_width) for stride in operand.strides))
+
+
+class AttentionTile(NamedTuple):
+    """It depends on no count of tokens, so padding changes the order of no sum."""
+
+    depth: int
+    steps: int
+    """How many times `depth` covers a head's width."""
+    raters: int = 32
+    keys: int = 64
+    max_splits: int = 16
+    """Raters are few, so blocks share out the keys as well."""
+    min_keys_per_split: int = 512
+
+
+def attention_tile(width: int, itemsize: int, vector_width: int) -> AttentionTile:
+    """Three products for each of fp32's, and narrow loads, both take more registers."""
+    deepest = 128 if itemsize == 2 and vector_width == 8 else 32
+    depth = min(max(next_power_of_2(width), 16), deepest)
+    return AttentionTile(depth, cdiv(width, depth))
+
+
+def rater_attention(
+    gpu: Gpu,
+    out: Operand,
+    query: Operand,
+    key: Operand,
+    raters: Operand,
+    query_positions: Operand | None,
+    visual_positions: Operand | None,
+    key_mask: Operand | None,
+    causal: bool,
+    scale: float,
+) -> Plan:
+    from fastkern.pruning.kernels.attention import (
+        denominator_kernel,
+        partial_sum_kernel,
+        probability_kernel,
+    )
+
+    (batch, heads, texts, width), (_, key_heads, keys, _) = query.shape, key.shape
+    vector_width = min(query.max_vector_width(), key.max_vector_width())
+    tile, tokens = attention_tile(width, query.dtype.itemsize, vector_width), out.shape[2]
+    splits = min(max(cdiv(keys, tile.min_keys_per_split), 1), tile.max_splits)
+    memory = Scratch()
+    listing = list_real(memory, (batch, texts, keys), raters, key_mask)
+    denominators = memory.take(torch.float32, batch * heads * texts)
+    parts = {
+        "part_ptr": memory.take(torch.float32, batch * heads * texts * splits),
+        "splits": splits,
+    }
+    sizes = {"count_ptr": listing.arguments["counts"], "heads": heads, "texts": texts}
+    arguments = {
+        **sizes,
+        "query_ptr": query.pointer(0, vector_width),
+        "key_ptr": key.pointer(0, vector_width),
+        "query_position_ptr": pointer_to(query_positions),
+        "rater_list_ptr": listing.arguments["row_list"],
+        "query_strides": HeadStrides.of(query, vector_width),
+        "key_strides": HeadStrides.of(key, vector_width),
+        "group": heads // key_heads,
+        "keys": keys,
+        "vectors": width // vector_width,
+        "causal": int(causal),
+        "scale": scale * math.log2(math.e),
+    }
+    constants = {"TILE": tile, "VECTOR_WIDTH": vector_width, "ARCH": gpu.arch}
+    tiles = batch * cdiv(texts, tile.raters)
+    summing = Launch(
+        partial_sum_kernel,
+        grid=(tiles * heads * splits, 1, 1),
+        warps=_WARPS,
+        arguments={**arguments, **parts, "key_list_ptr": listing.arguments["column_list"]},
+        constants=constants,
+    )
+    joining = Launch(
+        denominator_kernel,
+        grid=(tiles * heads, 1, 1),
+        warps=4,
+        arguments={**sizes, **parts, "denominator_ptr": denominators},
+        constants={"TILE": tile, "ARCH": gpu.arch},
+    )
+    probabilities = Launch(
+        probability_kernel,
+        grid=(tiles * cdiv(tokens, tile.keys), 1, 1),
+        warps=_WARPS,
+        arguments={
+            **arguments,
+            "out_ptr": out.pointer(),
+            "denominator_ptr": denominators,
+            "visual_position_ptr": pointer_to(visual_positions),
+            "key_mask_ptr": pointer_to(key_mask),
+            "out_strides": Strides.of(out),
+            "tokens": tokens,
+        },
+        constants=constants,
+    )
+    return Plan([listing, summing, joining, probabilities], scratch_bytes=memory.nbytes)
