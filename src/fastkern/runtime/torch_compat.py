@@ -83,6 +83,15 @@ def is_wrapped(tensor: Tensor) -> bool:
     return is_lazy or _is_zero_tensor(tensor) or _is_functional_tensor(tensor)
 
 
+def mark_static_address(tensor: Tensor) -> None:
+    """Lets a compiled CUDA graph update the tensor in place. Without this it makes no graph."""
+    if not torch.compiler.is_compiling():
+        # Asking for it imports the compiler, which `import fastkern` must not.
+        from torch import _dynamo
+
+        _dynamo.mark_static_address(tensor)
+
+
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without its Python prologue, which serves only functorch's transforms."""
     return getattr(super(torch.autograd.Function, function), "apply", function.apply)

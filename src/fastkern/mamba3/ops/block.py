@@ -1,0 +1,89 @@
+"""Inference ops for the rest of a language model's block. Their launches overlap a step's."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastkern.mamba3.planning.arguments import aligned, launch
+from fastkern.mamba3.planning.projection import Matrix, projection
+from fastkern.runtime import checks
+from fastkern.runtime.checks import Output
+from fastkern.runtime.indexing import next_power_of_2
+from fastkern.runtime.op import Gradient, Op
+from fastkern.runtime.plan import Gpu, Operand, Plan
+
+
+def _check_add_norm(
+    x: Tensor, residual: Tensor, weight: Tensor, epsilon: float
+) -> tuple[Output, Output]:
+    checks.check_dtype("x", x, checks.FLOATS)
+    checks.check_dtype("weight", weight, checks.FLOATS)
+    checks.check_matches("residual", residual, Output(tuple(x.shape), torch.float32, x.device))
+    checks.check_matches("weight", weight, Output(tuple(x.shape[-1:]), weight.dtype, x.device))
+    for name, tensor in {"x": x, "residual": residual, "weight": weight}.items():
+        checks.check_contiguous(name, tensor)
+    return Output(tuple(x.shape), weight.dtype, x.device), Output.like(residual)
+
+
+def _add_norm(x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    total = residual + x
+    normed = F.rms_norm(total, weight.shape, weight.to(total.dtype), epsilon)
+    return normed.to(weight.dtype), total
+
+
+def _plan_add_norm(
+    gpu: Gpu, out: list[Operand], x: Operand, residual: Operand, weight: Operand, epsilon: float
+) -> Plan:
+    from fastkern.mamba3.kernels.add_norm import add_norm_kernel
+
+    width = math.prod(weight.shape)
+    block = next_power_of_2(width)
+    operands = {"out": out[0], "sum": out[1], "x": x, "residual": residual, "weight": weight}
+    pointers = {f"{name}_ptr": aligned(operand, width) for name, operand in operands.items()}
+    values = pointers | {"epsilon": epsilon, "WIDTH": width, "BLOCK": block, "ARCH": gpu.arch}
+    warps = min(max(block // 256, 1), 16)
+    return Plan([launch(add_norm_kernel, math.prod(x.shape[:-1]), warps, values)])
+
+
+ADD_NORM = Op(
+    "mamba3_add_norm",
+    {"x": "Tensor", "residual": "Tensor", "weight": "Tensor", "epsilon": "float"},
+    _check_add_norm,
+    _add_norm,
+    _plan_add_norm,
+    outputs=2,
+    backward=Gradient.NONE,
+)
+"""Returns the RMS norm of `x + residual` in the weight's dtype, and that sum in fp32."""
+
+
+def _check_project(token: Tensor, weight: Tensor) -> Output:
+    checks.check_dtype("token", token, checks.FLOATS)
+    if weight.ndim != 2 or 0 in weight.shape:
+        raise ValueError(f"weight must be a matrix with elements, got {tuple(weight.shape)}")
+    checks.check_matches(
+        "token", token, Output((1, 1, weight.shape[1]), weight.dtype, weight.device)
+    )
+    return Output((1, 1, weight.shape[0]), token.dtype, token.device)
+
+
+def _plan_project(gpu: Gpu, out: Operand, token: Operand, weight: Operand) -> Plan:
+    if not out.is_contiguous():
+        raise ValueError(f"out must be contiguous, got strides {out.strides}")
+    strides = Matrix(0, token.strides[-1])
+    return Plan([projection(gpu, aligned(out), aligned(token), strides, weight, 1)])
+
+
+PROJECT_TOKEN = Op(
+    "mamba3_project_token",
+    {"token": "Tensor", "weight": "Tensor"},
+    _check_project,
+    F.linear,
+    _plan_project,
+    backward=Gradient.NONE,
+)
+"""`F.linear` of one token, by the kernel that projects a step's."""
