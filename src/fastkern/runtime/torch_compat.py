@@ -138,6 +138,12 @@ def has_hooks(module: nn.Module) -> bool:
     return bool(forward or module._backward_hooks or module._backward_pre_hooks)
 
 
+def has_registered_hooks(module: nn.Module) -> bool:
+    """Whether it has forward or backward hooks of its own, whatever its `forward` is."""
+    forward = module._forward_hooks or module._forward_pre_hooks
+    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+
+
 def has_global_hooks() -> bool:
     """Whether forward hooks are registered for all modules."""
     every = nn.modules.module

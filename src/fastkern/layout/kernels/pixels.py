@@ -75,7 +75,7 @@ def _load(
     CONFIG: tl.constexpr,
 ) -> tl.tuple:
     """Each chunk of the pixels that start at `vectors`, or zeros."""
-    chunks = ()
+    chunks: tl.tuple = ()
     for index in tl.static_range(CONFIG.chunks):
         channel, exists = _channels(index, CONFIG)
         offsets = _offsets(vectors, channel, channel_stride, WIDTH)
@@ -103,7 +103,7 @@ def _silu(y: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _add(first: tl.tuple, second: tl.tuple, third: tl.tuple) -> tl.tuple:
-    sums = ()
+    sums: tl.tuple = ()
     for i in tl.static_range(len(first)):
         sums += (first[i].to(tl.float32) + second[i].to(tl.float32) + third[i].to(tl.float32),)
     return sums
@@ -120,7 +120,7 @@ def _norm_and_silu(
     # Unlike `maximum`, this keeps NaN.
     squared_norm = tl.where(squared_norm < MIN_SQUARES, MIN_SQUARES, squared_norm)
     scale = tl.rsqrt(squared_norm) * CONFIG.channels**0.5
-    results = ()
+    results: tl.tuple = ()
     for index in tl.static_range(CONFIG.chunks):
         y = sums[index]
         y = tl.where(steps.norm != 0, y * scale * weights[index].to(tl.float32), y)
@@ -218,7 +218,7 @@ def pool_pixels_kernel(
     wait_for_predecessor(ARCH)
     release_successor(ARCH)
     for output in range(POOL.outputs):
-        averages = ()
+        averages: tl.tuple = ()
         for index in tl.static_range(CONFIG.chunks):
             run, exists = _channels(index, CONFIG)
             total = tl.zeros((CONFIG.pixels, CONFIG.chunk), tl.float32)
