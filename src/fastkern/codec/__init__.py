@@ -6,6 +6,7 @@ from fastkern.codec.experts import QuantizedExperts
 from fastkern.codec.format import BITS_PER_STAGE, CB_BITS, D_SUB
 from fastkern.codec.model import quantize_model
 from fastkern.codec.modules import QuantizedLinear
+from fastkern.codec.offloading import allow_offloading
 from fastkern.codec.ops import decode, fwht
 from fastkern.codec.report import Report
 from fastkern.codec.storage import load, save
@@ -19,6 +20,7 @@ __all__ = [
     "QuantizedExperts",
     "QuantizedLinear",
     "Report",
+    "allow_offloading",
     "decode",
     "default_codebooks",
     "encode",

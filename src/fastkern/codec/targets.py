@@ -10,8 +10,10 @@ from fnmatch import fnmatchcase
 from itertools import chain, combinations
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from fastkern.codec import pretrained
 from fastkern.codec.encoder import PackedWeight
 from fastkern.codec.experts import QuantizedExperts, stock
 from fastkern.codec.modules import QuantizedLinear
@@ -160,6 +162,7 @@ def find_targets(model: nn.Module, skip: Iterable[str] = ()) -> tuple[list[Targe
     check_model(model)
     modules = dict(model.named_modules(remove_duplicate=False))
     excluded = dict.fromkeys(_adapters(modules), "part of an adapter")
+    excluded |= dict.fromkeys(_kept_in_fp32(model, modules), "the model keeps it in fp32")
     excluded |= dict.fromkeys(_skipped(modules, skip), "named in skip")
     ties, targets, left = _ties(model), [], {}
     for name, module in modules.items():
@@ -177,6 +180,7 @@ def replace_layers(model: nn.Module, layers: Mapping[str, nn.Module]) -> None:
     for name, layer in layers.items():
         parent, _, child = name.rpartition(".")
         setattr(model.get_submodule(parent), child, layer.train(model.get_submodule(name).training))
+    pretrained.enable_save_pretrained(model)
 
 
 def matching(names: Collection[str], entry: str) -> list[str]:
@@ -194,6 +198,16 @@ def _skipped(names: Collection[str], skip: Iterable[str]) -> list[str]:
     if unknown := [entry for entry, matches in zip(entries, found, strict=True) if not matches]:
         raise ValueError(f"skip must name modules of the model, got {unknown}")
     return list(chain.from_iterable(found))
+
+
+def _kept_in_fp32(model: nn.Module, modules: Mapping[str, nn.Module]) -> list[str]:
+    """Those of a 16-bit model, such as T5's `wo`. Quantised, they could not run on a GPU."""
+
+    def is_fp32(module: nn.Module) -> bool:
+        return all(parameter.dtype == torch.float32 for parameter in module.parameters())
+
+    named = (name for entry in pretrained.fp32_names(model) for name in matching(modules, entry))
+    return [] if is_fp32(model) else [name for name in named if is_fp32(modules[name])]
 
 
 def _adapters(modules: Mapping[str, nn.Module]) -> list[str]:
