@@ -27,6 +27,8 @@ from benchmarks.models import common
 _CALLS_TO_REPLAY = 3
 _CACHE_MARGIN = 16
 _ROUTINGS = 20
+# One seed's KL moves by up to a tenth with the luck of its roundings.
+_SEEDS = 4
 # `batched_mm` copies an expert for each pair: 38 GB at 512 tokens.
 _MAX_BATCHED_TOKENS = 64
 
@@ -154,6 +156,11 @@ class Experts(_Quantized):
     def sizes(self) -> dict[str, int]:
         return llm.TINY_QWEN3_MOE if self.has("tiny") else llm.QWEN3_30B_A3B
 
+    def inputs_to_plan(self) -> Inputs:
+        """Fewer experts compile to the same kernels."""
+        sizes = self.sizes | {"num_experts": 2, "num_experts_per_tok": 2}
+        return self._inputs(sizes, torch.device("cpu"))
+
     @property
     def bytes_moved(self) -> int:
         """The weights of the experts that uniform routing is expected to reach."""
@@ -163,10 +170,13 @@ class Experts(_Quantized):
         return round(reached * weights * self.bits / 8)
 
     def inputs(self, device: torch.device) -> Inputs:
+        return self._inputs(self.sizes, device)
+
+    def _inputs(self, sizes: dict[str, int], device: torch.device) -> Inputs:
         find_op("codec", "QuantizedExperts")
         if self.has("compiled"):
             torch.compiler.reset()
-        sizes, (tokens,) = self.sizes, self.size
+        (tokens,) = self.size
         dense = llm.qwen3_experts(sizes, self.dtype, device)
         packed = llm.draw_packed([*dense.gate_up_proj, *dense.down_proj], self.bits)
         routings = []
@@ -229,7 +239,9 @@ class Encoding(_Quantized):
             raise Unsupported("this commit's quantize_model takes no calibration")
         model, generator = llm.llama(llm.TINY_LLAMA, self.dtype, device), torch.Generator()
         generator.manual_seed(1)
-        # As in a trained model, some channels are far larger than others.
+        # As in a trained model, no one layer outweighs the residual stream, and some channels are
+        # far larger than others.
+        model.get_input_embeddings().weight.mul_(model.config.hidden_size**0.5)
         for gain in (each for each in model.parameters() if each.ndim == 1):
             sizes = torch.randn(gain.shape, generator=generator).exp()
             gain.copy_(sizes / sizes.square().mean().sqrt())
@@ -245,15 +257,18 @@ class Encoding(_Quantized):
         tokens, calibration, model = inputs
         options = {"calibration": calibration.split(4)} if self.has("calibrated") else {}
 
-        def both_logits() -> tuple[Tensor, Tensor]:
+        def logits(seed: int) -> Tensor:
             quantized, quantize_model = copy.deepcopy(model), find_op("codec", "quantize_model")
-            quantize_model(quantized, self.bits, ["lm_head"], progress=False, **options)
-            return quantized(tokens).logits, model(tokens).logits
+            quantize_model(quantized, self.bits, ["lm_head"], seed=seed, progress=False, **options)
+            return quantized(tokens).logits
+
+        def both_logits() -> tuple[Tensor, Tensor]:
+            return torch.stack([logits(seed) for seed in range(_SEEDS)]), model(tokens).logits
 
         return common.whole(both_logits)
 
     def comparable(self, result: Any) -> Tensor:
-        return result[0]
+        return result[0][0]
 
     def metrics(self, result: Any, errors: Errors) -> dict[str, float]:
         quantized, dense = (logits.double().log_softmax(-1) for logits in result)
@@ -329,3 +344,19 @@ class CpuEncoder(suite.Recorded):
     def track_kl_divergence(self, *_: object) -> float:
         """Of the quantised model's next tokens from the dense model's, for each token."""
         return self.metric("KL")
+
+
+class Simulated(suite.Tracks):
+    """The experts' kernels in the simulators: those for decoding, prefill and restored weights."""
+
+    params = (tuple(f"qwen3_experts {tokens} 4bit tiny" for tokens in (2, 32, 520)),)
+    case, venue = staticmethod(named), measuring.SIMULATORS
+
+    track_within_tolerance = tracks.within_tolerance
+    track_relative_error = common.OnGpu.track_relative_error
+
+
+class Sm90(suite.SpillTracks):
+    """The experts' kernels as compiled for an H100, which needs no GPU."""
+
+    case, params = staticmethod(named), (("qwen3_experts 1 4bit",),)

@@ -56,6 +56,12 @@ def test_a_worse_search_raises_the_tracked_divergence(monkeypatch):
     assert measuring.verify(case, CPU).metrics["KL"] > 1.1 * good.metrics["KL"] > 0
 
 
+@pytest.mark.slow
+def test_calibration_lowers_the_tracked_divergence():
+    plain, calibrated = (measuring.verify(case, CPU) for case in llm.CpuEncoder.cases())
+    assert 0 < 1.1 * calibrated.metrics["KL"] < plain.metrics["KL"]
+
+
 def test_an_old_commit_has_no_calibration(monkeypatch):
     monkeypatch.setattr(codec, "quantize_model", lambda model, bits, skip: None)
     with pytest.raises(Unsupported, match="takes no calibration"):
