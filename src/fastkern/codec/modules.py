@@ -45,7 +45,7 @@ class QuantizedLinear(nn.Linear):
     scales: Tensor
     row_scales: Tensor
     signs: Tensor
-    bias: nn.Parameter | None
+    bias: nn.Parameter | None  # type: ignore[assignment]
     _like: Tensor
 
     def __init__(self, weight: PackedWeight, bias: Tensor | None, dtype: torch.dtype) -> None:
@@ -110,7 +110,8 @@ class QuantizedLinear(nn.Linear):
         """The dense weight `(out_features, in_features)`, built anew for each use of its values.
 
         Its dtype, shape and device cost nothing. A write to it, to its `data` or to a view encodes
-        the whole weight again, which adds a rounding error, and warns of that.
+        the whole weight again, which adds a rounding error, and warns of that. Inside compiled
+        code it is a plain copy.
         """
         return self.dequantize() if is_compiling() else Weight.of(self, self._like)
 
@@ -145,7 +146,7 @@ class QuantizedLinear(nn.Linear):
         result: Tensor = call(None, *self.packed, like)
         return result
 
-    def forward(self, x: Tensor | None = None, *, input: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor | None = None, *, input: Tensor | None = None) -> Tensor:  # type: ignore[override]
         """Computes `x @ weight.T + bias`. Up to 96 tokens, it never builds the dense weight.
 
         Args:

@@ -74,7 +74,8 @@ class Report:
             rows.append((label, format_bytes(before), format_bytes(after), outcome))
         rows.append(("total", format_bytes(self.bytes_before), format_bytes(self.bytes_after), ""))
         alignment = "left", "right", "right", "left"
-        return tabulate(rows, ["", "before", "after", ""], tablefmt="plain", colalign=alignment)
+        headers = "", "before", "after", ""
+        return str(tabulate(rows, headers, tablefmt="plain", colalign=alignment))
 
 
 def format_bytes(count: int) -> str:

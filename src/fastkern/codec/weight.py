@@ -37,14 +37,14 @@ class Weight(CopiedAsParameter):
     _is_hf_initialized = True
 
     _source: _Source
-    _values: Tensor | None
+    _view: Tensor | None
 
     @classmethod
     def of(cls, layer: QuantizedLinear, like: Tensor) -> Self:
         shape = layer.out_features, layer.in_features
         with torch.inference_mode(False):
             weight = torch.empty(shape, dtype=like.dtype, device="meta").as_subclass(cls)
-        weight._source, weight._values = _Source(layer, like), None
+        weight._source, weight._view = _Source(layer, like), None
         return weight
 
     @property
@@ -65,7 +65,7 @@ class Weight(CopiedAsParameter):
 
     @property
     def requires_grad(self) -> bool:
-        return self._values is not None and self._values.requires_grad
+        return self._view is not None and self._view.requires_grad
 
     @requires_grad.setter
     def requires_grad(self, value: bool) -> None:
@@ -87,9 +87,9 @@ class Weight(CopiedAsParameter):
         self.detach().copy_(value.detach())
 
     def _unwrapped(self) -> Tensor:
-        if self._values is None:
-            self._values = self._source.dense().detach()
-        return self._values
+        if self._view is None:
+            self._view = self._source.dense().detach()
+        return self._view
 
     @classmethod
     def __torch_function__(
@@ -100,7 +100,7 @@ class Weight(CopiedAsParameter):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         if func in _METADATA:
-            return super().__torch_function__(func, (cls,), args, kwargs)  # type: ignore[no-untyped-call]
+            return super().__torch_function__(func, (cls,), args, kwargs)
         sources: list[_Source] = []
 
         def unwrap(weight: Weight) -> Tensor:
@@ -117,7 +117,7 @@ class Weight(CopiedAsParameter):
         return result
 
     @classmethod
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls,
         func: Callable[..., Any],
         types: object,
@@ -153,7 +153,7 @@ class _Source:
         if not is_plain or tensor.untyped_storage() is not self.dense().untyped_storage():
             return tensor
         view = tensor.as_subclass(Weight)
-        view._source, view._values = self, tensor
+        view._source, view._view = self, tensor
         return view
 
     def keep_writes(self) -> None:

@@ -1,7 +1,9 @@
 import copy
+import pickle
 
 import pytest
 import torch
+import transformers as hf
 from torch import nn
 
 from fastkern import codec
@@ -102,11 +104,15 @@ def test_transformers_own_adapter_methods(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt_oss"])
-def test_a_device_map_offloads_the_indices(kind, tmp_path, device):
+@pytest.mark.parametrize(
+    ("device", "place"),
+    [("cpu", "disk"), *(pytest.param("cuda", to, marks=pytest.mark.gpu) for to in ("cpu", "disk"))],
+)
+def test_a_device_map_offloads_the_indices(kind, tmp_path, device, place):
     model = load_quantized(kind, tmp_path / "dense", device)
     model.save_pretrained(tmp_path / "saved")
     rest = "model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"
-    device_map = {"model.layers": "disk"} | dict.fromkeys(rest, 0 if device == "cuda" else "cpu")
+    device_map = {"model.layers": place} | dict.fromkeys(rest, 0 if device == "cuda" else "cpu")
     for name, config in [("saved", None), ("dense", FastkernConfig(beam=1))]:
         offloaded = type(model).from_pretrained(
             tmp_path / name,
@@ -154,3 +160,39 @@ def test_diffusers_offloads_groups(level, to_disk, tmp_path, device):
     for _ in range(2):
         assert_same(model(x), wanted)
         assert model[0][0].indices.is_cpu
+
+
+def test_a_loaded_model_can_be_copied_and_pickled(tmp_path):
+    model = load_quantized("mixtral", tmp_path / "dense", "cpu")
+    for copied in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        copied.save_pretrained(tmp_path / "saved")
+        assert_same(logits(type(model).from_pretrained(tmp_path / "saved")), logits(model))
+
+
+@pytest.mark.slow
+def test_the_trainer_trains_an_adapter(tmp_path, device):
+    peft = pytest.importorskip("peft")
+    base = load_quantized("llama", tmp_path / "dense", device)
+    model = peft.get_peft_model(base, peft.LoraConfig(r=4, target_modules="all-linear"))
+    before = model(**inputs(model)).loss.item()
+    options = {"max_steps": 4, "save_steps": 4, "learning_rate": 0.02, "use_cpu": device == "cpu"}
+    data = [{name: ids[0].cpu() for name, ids in inputs(model).items()}] * 2
+    hf.Trainer(model, hf.TrainingArguments(tmp_path / "run", **options), train_dataset=data).train()
+    assert model(**inputs(model)).loss.item() < before - 0.02
+    assert (tmp_path / "run/checkpoint-4/adapter_model.safetensors").is_file()
+
+
+@pytest.mark.slow
+@pytest.mark.unsanitized
+def test_generate_with_a_compiled_step(tmp_path, device):
+    torch.compiler.reset()
+    model = load_quantized("llama", tmp_path, device)
+    options = {"max_new_tokens": 4, "min_new_tokens": 4, "do_sample": False}
+    options |= {"output_logits": True, "return_dict_in_generate": True}
+    ids = inputs(model)["input_ids"]
+    wanted = model.generate(ids, **options)
+    if device == "cpu":
+        # On a GPU, generate compiles the step by itself.
+        model.forward = torch.compile(model.forward, fullgraph=True, backend="aot_eager")
+    found = model.generate(ids, cache_implementation="static", **options)
+    assert relative_error(torch.cat(found.logits), torch.cat(wanted.logits)) < 1e-3

@@ -17,7 +17,7 @@ METHOD = "fastkern"
 
 
 @register_quantization_config(METHOD)
-class FastkernConfig(QuantizationConfigMixin):  # type: ignore[misc]
+class FastkernConfig(QuantizationConfigMixin):  # type: ignore[misc, unused-ignore]
     """Makes `from_pretrained` quantise each layer as it loads, without calibration.
 
     Tied layers, and those that the model keeps in fp32, stay dense. In a quantised model's config,

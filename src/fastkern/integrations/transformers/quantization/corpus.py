@@ -58,8 +58,8 @@ def _records(file: TextIO, tokenizer: Any, field: str, characters: int) -> Itera
             yield _encode(text[:characters], tokenizer, is_chat)
         except json.JSONDecodeError as error:
             raise ValueError(
-                f"line {number} must be one whole JSON value in UTF-8, got {line[:40].rstrip()!r} "
-                f"({error.msg} at column {error.colno})"
+                f"line {number} must be one whole JSON value, as in JSON Lines in UTF-8, "
+                f"got {line[:40].rstrip()!r} ({error.msg} at column {error.colno})"
             ) from error
         except (ValueError, TypeError, TemplateError) as error:
             raise ValueError(f"line {number}: {error}") from error

@@ -31,7 +31,7 @@ def _sensitive_names(model: Any, modules: Collection[str]) -> list[str]:
     return [name for entry in entries for name in matching(modules, entry)]
 
 
-class Quantize(ConversionOps):  # type: ignore[misc]
+class Quantize(ConversionOps):  # type: ignore[misc, unused-ignore]
     """Collects each layer's parameters, and replaces the layer when the last has come.
 
     Attributes:

@@ -31,7 +31,7 @@ class Output:
             raise NotADirectoryError(f"--output must name a folder, got the file {self.path}")
         if not self.path.exists() or not any(self.path.iterdir()):
             return
-        if not (self.path / "config.json").is_file():
+        if not ((self.path / "config.json").is_file() and any(self.path.glob("*.safetensors"))):
             raise FileExistsError(f"{self.path} holds files but no model; choose another --output")
         if not self._overwrite:
             raise FileExistsError(f"{self.path} exists; pass --overwrite to replace all it holds")

@@ -18,7 +18,7 @@ from fastkern.integrations.transformers.quantization.encoding import Quantize
 
 
 @register_quantizer(METHOD)
-class FastkernQuantizer(HfQuantizer):  # type: ignore[misc]
+class FastkernQuantizer(HfQuantizer):  # type: ignore[misc, unused-ignore]
     quantization_config: FastkernConfig
 
     def __init__(self, quantization_config: FastkernConfig, **options: Any) -> None:
