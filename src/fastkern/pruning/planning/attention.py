@@ -11,8 +11,6 @@ from fastkern.pruning.planning.common import Scratch, Strides, list_real, pointe
 from fastkern.runtime.indexing import cdiv, next_power_of_2
 from fastkern.runtime.plan import Gpu, Launch, Operand, Plan, Wide
 
-_WARPS = 8
-
 
 class HeadStrides(NamedTuple):
     batch: Wide
@@ -32,6 +30,7 @@ class AttentionTile(NamedTuple):
     depth: int
     steps: int
     """How many times `depth` covers a head's width."""
+    warps: int
     raters: int = 32
     keys: int = 64
     max_splits: int = 16
@@ -41,9 +40,9 @@ class AttentionTile(NamedTuple):
 
 def attention_tile(width: int, itemsize: int, vector_width: int) -> AttentionTile:
     """Three products for each of fp32's, and narrow loads, both take more registers."""
-    deepest = 128 if itemsize == 2 and vector_width == 8 else 32
-    depth = min(max(next_power_of_2(width), 16), deepest)
-    return AttentionTile(depth, cdiv(width, depth))
+    is_light = itemsize == 2 and vector_width == 8
+    depth = min(max(next_power_of_2(width), 16), 128 if is_light else 32)
+    return AttentionTile(depth, cdiv(width, depth), warps=4 if is_light and depth <= 64 else 8)
 
 
 def rater_attention(
@@ -95,7 +94,7 @@ def rater_attention(
     summing = Launch(
         partial_sum_kernel,
         grid=(tiles * heads * splits, 1, 1),
-        warps=_WARPS,
+        warps=tile.warps,
         arguments={**arguments, **parts, "key_list_ptr": listing.arguments["column_list"]},
         constants=constants,
     )
@@ -109,7 +108,7 @@ def rater_attention(
     probabilities = Launch(
         probability_kernel,
         grid=(tiles * cdiv(tokens, tile.keys), 1, 1),
-        warps=_WARPS,
+        warps=tile.warps,
         arguments={
             **arguments,
             "out_ptr": out.pointer(),
