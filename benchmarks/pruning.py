@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from benchmarks.cases import pruning as cases
+from benchmarks.cases import pruning_models
 from benchmarks.harness import measuring, suite, tracks
 
 
@@ -68,6 +69,24 @@ class GpuStep(suite.Recorded):
     track_error = tracks.error
     track_peak_memory = tracks.peak_memory
     track_wall_time = tracks.wall_time
+
+
+class GpuVideo(GpuStep):
+    """The step by rank on a video's tokens, on a GPU."""
+
+    params = (pruning_models.VIDEOS + pruning_models.NEW_SIZES,)
+
+
+class GpuBudget(GpuRank):
+    """The step with `keep`, which never waits, on a GPU."""
+
+    params = (pruning_models.BUDGETS,)
+
+
+class GpuAttention(GpuRank):
+    """The raters' attention from queries and keys, on a GPU."""
+
+    params = (pruning_models.ATTENTIONS[::2],)
 
 
 class GpuLoop(suite.GpuTimed):
@@ -136,7 +155,7 @@ class CpuStep(suite.Recorded):
 class Simulated(suite.Recorded):
     """The kernels themselves, in Triton's interpreter or the CUDA emulator."""
 
-    params = (cases.SIMULATED,)
+    params = (cases.SIMULATED + pruning_models.SIMULATED,)
     case, venue = staticmethod(cases.named), measuring.SIMULATORS
 
     def setup(self, cache: suite.Cache, *key: str) -> None:
@@ -164,7 +183,16 @@ class SimulatedPacking(suite.Recorded):
 class Sm90(suite.Recorded):
     """The kernels as compiled for an H100, which needs no GPU."""
 
-    params = ((cases.RANKS[0], cases.PACKINGS[0], *cases.SCORES[:2], *cases.STEPS),)
+    params = (
+        (
+            cases.RANKS[0],
+            cases.PACKINGS[0],
+            *cases.SCORES[:2],
+            *cases.STEPS,
+            pruning_models.BUDGETS[0],
+            pruning_models.ATTENTIONS[0],
+        ),
+    )
     case, venue = staticmethod(cases.named), measuring.SM_90
 
     def setup(self, cache: suite.Cache, *key: str) -> None:

@@ -29,6 +29,9 @@ def test_quantize_llm(tmp_path):
 
 
 def test_prune_between_layers():
-    counts = re.findall(r"after layer \d: \[(\d+), \d+\]", run("prune_between_layers.py"))
+    output = run("prune_between_layers.py")
+    padded, alone = re.findall(r"(?:padded|alone): (.*)", output)
+    assert padded == alone
+    counts = re.findall(r"after layer \d: \[(\d+), \d+\]", output)
     assert len(counts) == 4
     assert all(0.5 < b / a < 0.75 for a, b in pairwise([196, *map(int, counts)]))

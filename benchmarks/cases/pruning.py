@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.cases import pruning_peers, pruning_truth
+from benchmarks.cases import pruning_models, pruning_peers, pruning_truth
 from benchmarks.harness.case import (
     Binder,
     Calls,
@@ -24,9 +24,13 @@ from benchmarks.harness.case import (
 )
 from benchmarks.harness.errors import Errors, Truth, share
 
-OPS = ("sketch_rank", "pack_varlen_batch", "sparse_vision_attn", "prune_visual_tokens")
-# What fp32 sums may add to the last rounding, as a share of a value's typical size.
-_FP32_NOISE = 4e-6
+OPS = (
+    "sketch_rank",
+    "pack_varlen_batch",
+    "sparse_vision_attn",
+    "prune_visual_tokens",
+    "rater_attention",
+)
 
 # Batch x rows x columns.
 RANKS = (
@@ -147,7 +151,7 @@ class Scores(_Pruning):
         return *tokens, order[:, :kept].contiguous()
 
     def truth(self, inputs: Inputs) -> Truth:
-        return Truth(pruning_truth.scores(*inputs), self.dtype, _FP32_NOISE)
+        return Truth(pruning_truth.scores(*inputs), self.dtype, pruning_truth.FP32_NOISE)
 
     def peers(self) -> dict[str, Binder]:
         return super().peers() | pruning_peers.SCORES
@@ -175,7 +179,7 @@ class Step(Case):
         visual, text, attention = inputs
         items = zip(visual, attention, pruning_truth.raters(visual, text), strict=True)
         tokens = [token for item in items for token in pruning_truth.prune(*item).values()]
-        return Truth(torch.stack(tokens).to(visual.device), self.dtype, _FP32_NOISE)
+        return Truth(torch.stack(tokens).to(visual.device), self.dtype, pruning_truth.FP32_NOISE)
 
     def ours(self, inputs: Inputs) -> Calls:
         visual, text, attention = inputs
@@ -187,9 +191,17 @@ class Step(Case):
 
 
 def named(name: str) -> Case:
-    return (Rank, Packing, Scores, Step)[OPS.index(name.split()[0])](name)
+    kinds = Rank, Packing, Scores, Step, pruning_models.Attention
+    case = kinds[OPS.index(name.split()[0])](name)
+    return pruning_models.Step(name) if isinstance(case, Step) and case.variant else case
 
 
 def compare_cases(full: bool, on_gpu: bool, *filters: Any) -> Sequence[Case]:
     large = ("sketch_rank 1x1024x1024 geometric",) * full
-    return choose(map(named, RANKS + large + PACKINGS + SCORES + STEPS), *filters)
+    names = RANKS + large + PACKINGS + SCORES + STEPS
+    if on_gpu:
+        names += pruning_models.BUDGETS + pruning_models.VIDEOS + pruning_models.NEW_SIZES
+        names += pruning_models.MANY_RATERS * full + pruning_models.ATTENTIONS
+    else:
+        names += pruning_models.BUDGETS[:1] + pruning_models.ATTENTIONS[:1]
+    return choose(map(named, names), *filters)

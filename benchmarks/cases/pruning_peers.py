@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from benchmarks.cases import pruning_truth
 from benchmarks.harness import peers
 from benchmarks.harness.case import COMPILED, Calls, Inputs
 
@@ -50,6 +51,54 @@ def _compiled_scores(inputs: Inputs) -> Calls:
     return Calls(lambda: function(*inputs))
 
 
+def step(inputs: Inputs, keep: int | None) -> Calls:
+    def one(visual: Tensor, attention: Tensor, raters: Tensor) -> Tensor:
+        rated, rank_of = attention[raters], torch.linalg.matrix_rank
+        return pruning_truth.prune_many(visual, rated, keep, torch.float32, rank_of)[0]
+
+    return Calls(lambda: torch.cat(list(map(one, *inputs))).to(inputs[0].dtype), waits=True)
+
+
+def top_k(inputs: Inputs, keep: int) -> Calls:
+    """Dropping with no recycling."""
+    visual, attention, raters = inputs
+
+    def call() -> Tensor:
+        scores = raters[:, None].to(attention.dtype) @ attention
+        return visual.take_along_dim(scores.mT.topk(keep, 1, sorted=False).indices.sort(1)[0], 1)
+
+    return Calls(call)
+
+
+def _attention(query: Tensor, key: Tensor, query_positions: Tensor, positions: Tensor) -> Tensor:
+    """Each group of query heads meets its key head in one product, so no key is copied."""
+    batch, heads, texts, width = query.shape
+    logits = query.reshape(batch, key.shape[1], -1, width) @ key.mT * width**-0.5
+    is_later = torch.arange(key.shape[2], device=key.device) > query_positions[:, None, :, None]
+    logits = logits.view(batch, heads, texts, -1).masked_fill(is_later, -torch.inf)
+    return logits.softmax(3, torch.float32).mean(1).take_along_dim(positions[:, None], 2)
+
+
+def all_text(query: Tensor, key: Tensor, raters: Tensor, positions: Tensor) -> Tensor:
+    query_positions = torch.arange(positions.shape[1], key.shape[2], device=key.device)[None]
+    return _attention(query, key, query_positions, positions) * raters[..., None]
+
+
+def _raters_alone(query: Tensor, key: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
+    chosen, visual = query.take_along_dim(rows[:, None, :, None], 2), positions.shape[1]
+    found = _attention(chosen, key, rows + visual, positions)
+    out = found.new_zeros(len(query), query.shape[2], visual)
+    return out.scatter_(1, rows[..., None].expand_as(found), found)
+
+
+def _with_listed_raters(inputs: Inputs, compile: bool) -> Calls:
+    """The raters are the same in every layer, so listing them is not timed."""
+    query, key, raters, positions = inputs
+    listed = query, key, raters.nonzero()[:, 1].view(len(query), -1), positions
+    function = peers.compiled(_raters_alone, listed) if compile else _raters_alone
+    return Calls(lambda: function(*listed))
+
+
 def sparsevlm(op: str, inputs: Inputs) -> Calls:
     # It installs these as the top-level package `kernels`, a name that others use too.
     importlib.import_module("kernels.rank_estimator")
@@ -67,3 +116,7 @@ EAGER = {
     "sparse_vision_attn": lambda inputs: Calls(lambda: _gathered_product(*inputs)),
 }
 SCORES = {COMPILED: _compiled_scores}
+ATTENTIONS = {
+    "raters alone": lambda inputs: _with_listed_raters(inputs, compile=False),
+    COMPILED: lambda inputs: _with_listed_raters(inputs, compile=True),
+}

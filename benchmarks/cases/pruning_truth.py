@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 KINDS = ("uniform", "low-rank", "repeated", "sharp", "flat", "geometric")
+# What fp32 sums may add to the last rounding, as a share of a value's typical size.
+FP32_NOISE = 4e-6
 
 
 def matrices(kind: str, batch: int, rows: int, columns: int, seed: int = 0) -> Tensor:
@@ -125,7 +128,11 @@ def prune(
 
 
 def prune_many(
-    visual: Tensor, rated: Tensor, keep: int | None = None, dtype: torch.dtype = torch.float64
+    visual: Tensor,
+    rated: Tensor,
+    keep: int | None = None,
+    dtype: torch.dtype = torch.float64,
+    rank_of: Callable[[Tensor], Tensor] = rank,
 ) -> tuple[Tensor, Tensor]:
     """`prune` with its default fractions and in whole matrices, for thousands of tokens.
 
@@ -133,7 +140,7 @@ def prune_many(
     """
     tokens, order = visual.to(dtype), rated.to(dtype).sum(0).argsort(descending=True, stable=True)
     if keep is None:
-        dropped = (len(tokens) - int(rank(rated))) // 2
+        dropped = (len(tokens) - int(rank_of(rated))) // 2
         centers = dropped // 4
     else:
         centers = min((len(tokens) - keep) // 4, keep // 2)

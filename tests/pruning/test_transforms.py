@@ -83,10 +83,12 @@ def test_masks_and_budgets_compile(device, keep):
     assert_close(*(torch.autograd.grad(each[0].sum(), inputs[0]) for each in (found, wanted)))
 
 
-def test_a_budget_never_recompiles(device):
+@pytest.mark.parametrize("per_item", [False, True])
+def test_a_budget_never_recompiles(device, per_item):
     fast, inputs = compiled(prune), make(device)
-    for keep in range(2, 9):
-        with torch.compiler.set_stance("fail_on_recompile" if keep > 3 else "default"):
+    for count in range(2, 9):
+        keep = [count, 11 - count] if per_item else count
+        with torch.compiler.set_stance("fail_on_recompile" if count > 3 else "default"):
             assert_close(fast(*inputs, keep=keep), prune(*inputs, keep=keep))
 
 
@@ -99,7 +101,14 @@ def test_a_changing_option_is_still_checked():
             fast(A, rtol=rtol)
 
 
-@pytest.mark.parametrize("function", [*FUNCTIONS.values(), prune], ids=[*FUNCTIONS, "prune"])
+EXPORTED = FUNCTIONS | {
+    "prune": prune,
+    "masked": lambda *inputs: prune(*inputs, visual_mask=inputs[0][..., 0] > -1, merge="mean"),
+    "budget": lambda *inputs: prune(*inputs, keep=2),
+}
+
+
+@pytest.mark.parametrize("function", EXPORTED.values(), ids=EXPORTED)
 def test_export_with_dynamic_lengths(device, function):
     class Model(nn.Module):
         def forward(self, visual, text, kept):

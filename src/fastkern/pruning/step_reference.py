@@ -176,13 +176,13 @@ def prune_visual_tokens(
     attention = attention.mean(1) if attention.ndim == 4 else attention
     index = torch.arange(visual.shape[1], device=visual.device).expand(visual.shape[:2])
     visual_mask = index >= 0 if visual_mask is None else visual_mask
-    inputs, options = (visual, attention, raters, visual_mask), (0, 0.5, 0.5, 0.5, 5)
+    inputs, options = (visual, attention, raters, visual_mask), (0.5, 0.5, 0.5, 5)
     if keep is None:
         ranks = masked_rank(attention, 0.0, raters, visual_mask)
-        targets = assign_masked_tokens(*inputs, ranks, None, *options)
+        targets = assign_masked_tokens(*inputs, ranks, None, 0, *options)
         items, positions = (targets == index).nonzero().T
     else:
         cu_seqlens = torch.tensor(list(accumulate(keep, initial=0)))
-        targets = assign_masked_tokens(*inputs, None, cu_seqlens, *options)
+        targets = assign_masked_tokens(*inputs, None, cu_seqlens, 0, *options)
         items, positions = kept_positions(targets, cu_seqlens, sum(keep))
     return merge_kept_tokens(visual, targets, items, positions, merge == "mean")
