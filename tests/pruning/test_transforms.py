@@ -71,6 +71,7 @@ def test_options_never_recompile(device, function):
             assert_close(fast(*arguments, **options), function(*arguments, **options))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keep", [None, 5, [7, 0]], ids=str)
 def test_masks_and_budgets_compile(device, keep):
     def masked(visual, text, kept):
@@ -83,6 +84,7 @@ def test_masks_and_budgets_compile(device, keep):
     assert_close(*(torch.autograd.grad(each[0].sum(), inputs[0]) for each in (found, wanted)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("per_item", [False, True])
 def test_a_budget_never_recompiles(device, per_item):
     fast, inputs = compiled(prune), make(device)
