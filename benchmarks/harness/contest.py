@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from benchmarks.harness import bare, memory, trial
+from benchmarks.harness import bare, memory, neuron, trial
 from benchmarks.harness.case import EAGER, FLOOR, OURS, Binder, Calls, Case, Inputs, Unsupported
 from benchmarks.harness.errors import Errors, Truth
 from benchmarks.harness.trial import GPU, LATENCY, WALL, WALL_WITH_OUT
@@ -75,14 +75,16 @@ class Outcome(NamedTuple):
         return over.timings[clock].median / ours.median
 
 
-def _enter(row: Row, bind: Binder, case: Case, inputs: Inputs, truth: Truth) -> Calls | None:
+def _enter(
+    row: Row, bind: Binder, case: Case, inputs: Inputs, truth: Truth, device: torch.device
+) -> Calls | None:
     """Binds and verifies one implementation. Returns its calls if they deserve a timing."""
     try:
         calls = bind(inputs)
         if not row.is_yardstick:
-            row.errors, row.metrics, used = trial.verify(
-                case, calls, inputs, truth, row.name != OURS
-            )
+            with neuron.without_fallback(device.type):
+                verified = trial.verify(case, calls, inputs, truth, row.name != OURS)
+            row.errors, row.metrics, used = verified
             row.status = OK if used <= 1 else WRONG
     except Unsupported:
         row.status = UNSUPPORTED
@@ -102,7 +104,8 @@ def run(case: Case, settings: Settings) -> Outcome:
     binders = {OURS: case.ours, EAGER: case.eager, **case.peers(), **yardsticks}
     rows = {name: Row(name, is_yardstick=name in yardsticks) for name in binders}
     entered = {
-        name: _enter(rows[name], bind, case, inputs, truth) for name, bind in binders.items()
+        name: _enter(rows[name], bind, case, inputs, truth, device)
+        for name, bind in binders.items()
     }
     del truth
     if settings.verify_only:
@@ -113,7 +116,9 @@ def run(case: Case, settings: Settings) -> Outcome:
     rounds += [[LATENCY]] * (case.has_latency and device.type != "cpu")
     method = device, settings.warmup, settings.iters, settings.cold
     for kinds in rounds:
-        for (name, kind), samples in trial.sample(case, inputs, entrants, kinds, *method).items():
+        with neuron.without_fallback(device.type):
+            taken = trial.sample(case, inputs, entrants, kinds, *method)
+        for (name, kind), samples in taken.items():
             # A bare launch allocates nothing, so it is no rival to an allocating call.
             if (name, kind) != (bare.NAME, WALL):
                 times = list(itertools.chain(*samples)) if kind == LATENCY else samples

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks.harness import errors, machine, memory, timers, trial
+from benchmarks.harness import errors, machine, memory, neuron, timers, trial
 from benchmarks.harness.case import FLOOR, OURS, Calls, Case, Inputs, Unsupported
 
 SAMPLES_PER_VISIT = 5
@@ -34,7 +34,8 @@ class Record(NamedTuple):
 def verify(case: Case, device: torch.device) -> Record:
     inputs = case.inputs(device)
     ours = case.ours(inputs)
-    found = trial.verify(case, ours, inputs, case.truth(inputs))
+    with neuron.without_fallback(device.type):
+        found = trial.verify(case, ours, inputs, case.truth(inputs))
     record = Record(found.errors.max_ulp, found.tolerance_used, found.metrics)
     if found.tolerance_used > 1:
         return record._replace(failure=f"out of tolerance: {found.errors}")
@@ -60,9 +61,9 @@ def sample(case: Case, device: torch.device) -> Samples:
 
     def taken(kind: str) -> list[list[Any]]:
         """Each entrant's samples."""
-        return [
-            *trial.sample(case, inputs, entrants, [kind], device, 1, SAMPLES_PER_VISIT).values()
-        ]
+        with neuron.without_fallback(device.type):
+            samples = trial.sample(case, inputs, entrants, [kind], device, 1, SAMPLES_PER_VISIT)
+        return [*samples.values()]
 
     def over_floor(kind: str) -> list[float]:
         return [round(own / floor, 4) for own, floor in zip(*taken(kind), strict=True)]

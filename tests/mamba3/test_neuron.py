@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import os
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 from benchmarks.harness import machine
+from benchmarks.harness.neuron import without_fallback
 from benchmarks.simulators import nki_standin
 from fastkern.mamba3 import Mamba3Mixer, NeuronMamba3Mixer
 from tests.mamba3.support import (
@@ -37,13 +39,21 @@ def neuron(request, monkeypatch):
         with nki_standin.as_neuron(2 if "two" in request.param else 1):
             yield "cpu"
     elif request.param == "simulator":
-        pytest.importorskip("nki.isa")
+        if "NEURON_PLATFORM_TARGET_OVERRIDE" not in os.environ:
+            pytest.importorskip("nki.isa")
         kernel = importlib.import_module(nki_standin.KERNEL_MODULE)
-        monkeypatch.setattr(kernel, "scan_kernel", kernel.nki.simulate(kernel.scan_kernel))
+        simulated = kernel.nki.simulate(kernel.scan_kernel)
+
+        def on_tensors(*tensors):
+            results = simulated(*(tensor.detach().numpy() for tensor in tensors))
+            return tuple(map(torch.as_tensor, results))
+
+        monkeypatch.setattr(kernel, "scan_kernel", on_tensors)
         monkeypatch.setattr("fastkern.mamba3.neuron.mixer.DEVICE_TYPES", ("cpu",))
         yield "cpu"
     elif machine.has_neuron():
-        yield "neuron"
+        with without_fallback("neuron"):
+            yield "neuron"
     else:
         pytest.skip("needs a Neuron device")
 
@@ -144,6 +154,13 @@ def test_other_devices_take_their_own_paths(device):
         ours, plain = (make(config, device, kind=kind) for kind in (NeuronMamba3Mixer, Mamba3Mixer))
         u = tokens(plain, 1, 9)
         assert torch.equal(run(ours, u, device, [4, 3, 2])[0], run(plain, u, device, [4, 3, 2])[0])
+
+
+def test_slots_are_refused():
+    mixer, slots = NeuronMamba3Mixer(**SISO), torch.tensor([0])
+    for call in (mixer, mixer.step):
+        with nki_standin.as_neuron(), pytest.raises(NotImplementedError, match="slots must be"):
+            call(tokens(mixer, 1, 1), mixer.empty_cache(1), slots=slots)
 
 
 def test_warmup_says_that_it_does_not_cover_neuron():
