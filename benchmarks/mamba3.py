@@ -41,7 +41,7 @@ class Gpu(suite.Recorded):
 class GpuDecode(Gpu):
     """Decoding on a GPU."""
 
-    params = (cases.DECODES,)
+    params = (cases.DECODES + cases.SERVING,)
     track_drift = _drift
 
 

@@ -8,8 +8,9 @@ from __future__ import annotations
 import copy
 import functools
 import importlib
+import inspect
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -30,7 +31,7 @@ from benchmarks.harness.case import (
 from benchmarks.harness.errors import Errors, Truth
 from benchmarks.simulators import nki_standin
 
-OPS = ("prefill", "compiled_prefill", "decode")
+OPS = ("prefill", "compiled_prefill", "decode", "decode_slots")
 KINDS = {"SISO": {"chunk_size": 64}, "MIMO": {"is_mimo": True, "mimo_rank": 4, "chunk_size": 16}}
 LAYER = {"d_model": 1024, "d_state": 128, "headdim": 64}
 MAX_ERROR = {torch.bfloat16: 6e-3, torch.float32: 1e-5}
@@ -41,20 +42,27 @@ _NARROW = 64
 LENGTHS = (64, 256, 512, 1024, 4096)
 PREFILLS = tuple(f"{op} 1x{n} {kind}" for op in OPS[:2] for kind in KINDS for n in LENGTHS)
 DECODES = tuple(f"decode {size} {kind}" for size in ("1x32", "64x4") for kind in KINDS)
+SERVING = ("decode 8x4 SISO", "decode 32x4 SISO", *(f"decode_slots 32x4 {k}" for k in KINDS))
+HOST_BOUND = tuple(f"decode {batch}x4 SISO narrow" for batch in (1, 5, 16, 64))
+"""The GPU has so little to do that their wall time is the host's."""
 FP32 = tuple(f"prefill 1x256 {kind} fp32" for kind in KINDS)
 CPU_PREFILLS = tuple(f"prefill 1x64 {kind} fp32" for kind in KINDS)
 CPU_DECODES = tuple(f"decode 1x32 {kind} fp32" for kind in KINDS)
 NEURON_PREFILLS = tuple(
     f"{op} 1x{n} {kind}" for n in LENGTHS[:4] for op, kind in ((OPS[1], "SISO"), (OPS[0], "MIMO"))
 )
-SIMULATED = tuple(
-    f"{case} {kind} narrow {dtype}"
-    for case in ("prefill 1x80", "decode 1x2")
-    for kind, dtype in (("SISO", "fp32"), ("MIMO", "bf16"))
+SIMULATED = (
+    *(
+        f"{case} {kind} narrow {dtype}"
+        for case in ("prefill 1x80", "decode 1x2")
+        for kind, dtype in (("SISO", "fp32"), ("MIMO", "bf16"))
+    ),
+    "decode_slots 5x1 SISO narrow bf16",
 )
 COMPILED_CASES = (
     *FP32,
     *(f"{case} {kind}" for case in ("prefill 1x64", "decode 1x1") for kind in KINDS),
+    "decode_slots 32x1 MIMO",
 )
 STAND_INS = tuple(f"nki_stand_in 1x128 {kind} fp32" for kind in KINDS)
 
@@ -103,7 +111,10 @@ class _Mamba3(Case):
 
     @property
     def _weight_bytes(self) -> int:
-        return 1024 * (2048 + (5248 if self.variant == "MIMO" else 4480)) * self.dtype.itemsize
+        inner, rank = 2 * self.width, KINDS[self.variant[:4]].get("mimo_rank", 1)
+        d_state, heads = LAYER["d_state"], inner // LAYER["headdim"]
+        projected = 2 * inner + 2 * rank * d_state + 3 * heads + d_state // 4
+        return self.width * (inner + projected) * self.dtype.itemsize
 
 
 class Prefill(_Mamba3):
@@ -150,7 +161,7 @@ class Decode(_Mamba3):
 
     @property
     def bytes_moved(self) -> int:
-        return self._weight_bytes + 2 * self.size[0] * 2048 * LAYER["d_state"] * 4
+        return self._weight_bytes + 2 * self.size[0] * 2 * self.width * LAYER["d_state"] * 4
 
     def inputs(self, device: torch.device) -> Inputs:
         return self.tokens(device, _PROMPT + self.size[1]), self.layer(device)
@@ -168,12 +179,54 @@ class Decode(_Mamba3):
         tokens = [token.contiguous() for token in u[:, _PROMPT:].split(1, 1)]
 
         def decoded_and_prefilled() -> tuple[Tensor, Tensor]:
-            cache = mixer(u[:, :_PROMPT])[1]
-            outputs = [mixer.step(token, cache)[0] for token in tokens]
+            cache, outputs = mixer(u[:, :_PROMPT])[1], []
+            for token in tokens:
+                # On Neuron, the cache is a new one.
+                y, cache = mixer.step(token, cache)
+                outputs.append(y)
             return torch.cat(outputs, 1), mixer(u)[0][:, _PROMPT:]
 
         cache, endless = mixer(u[:, :_PROMPT])[1], itertools.cycle(tokens)
         return Calls(lambda: mixer.step(next(endless), cache), verified=decoded_and_prefilled)
+
+
+class DecodeSlots(Decode):
+    """A random half of a pool's slots. `eager` gathers and scatters them around a plain step."""
+
+    def inputs(self, device: torch.device) -> Inputs:
+        if "slots" not in inspect.signature(find_op(self.family, "Mamba3Mixer").step).parameters:
+            raise Unsupported("this commit's step takes no slots")
+        return super().inputs(device)
+
+    def ours(self, inputs: Inputs) -> Calls:
+        step = inputs[1].step
+        return self._bind(inputs, lambda token, pool, slots: step(token, pool, slots=slots)[0])
+
+    def eager(self, inputs: Inputs) -> Calls:
+        def step(token: Tensor, pool: Any, slots: Tensor) -> Tensor:
+            y, cache = inputs[1].step(token, type(pool)(*(t.index_select(0, slots) for t in pool)))
+            for pooled, new in zip(pool, cache, strict=True):
+                pooled.index_copy_(0, slots, new)
+            return y
+
+        return self._bind(inputs, step)
+
+    def yardsticks(self) -> dict[str, Binder]:
+        return super().yardsticks() | {"plain batch": super().ours}
+
+    def _bind(self, inputs: Inputs, step: Callable[[Tensor, Any, Tensor], Tensor]) -> Calls:
+        (u, mixer), batch = inputs, self.size[0]
+        tokens = [token.contiguous() for token in u[:, _PROMPT:].split(1, 1)]
+        order = torch.randperm(2 * batch, generator=torch.Generator().manual_seed(0))
+        slots, pool = order[:batch].to(u.device), mixer.empty_cache(2 * batch)
+
+        def decoded_and_prefilled() -> tuple[Tensor, Tensor]:
+            own = mixer(u[:, :_PROMPT], mixer.empty_cache(2 * batch), slots=slots)[1]
+            outputs = [step(token, own, slots) for token in tokens]
+            return torch.cat(outputs, 1), mixer(u)[0][:, _PROMPT:]
+
+        endless = itertools.cycle(tokens)
+        return Calls(lambda: step(next(endless), pool, slots), verified=decoded_and_prefilled)
 
 
 class StandIn(Prefill):
@@ -217,12 +270,14 @@ def _projections(inputs: Inputs) -> Calls:
 
 
 def named(name: str) -> Case:
-    return {"decode": Decode, "nki_stand_in": StandIn}.get(name.split()[0], Prefill)(name)
+    kinds = {"decode": Decode, "decode_slots": DecodeSlots, "nki_stand_in": StandIn}
+    return kinds.get(name.split()[0], Prefill)(name)
 
 
 def compare_cases(full: bool, on_gpu: bool, *filters: Any) -> Sequence[Case]:
     eager = PREFILLS if full else PREFILLS[: len(PREFILLS) // 2]
-    names = eager + FP32 + DECODES if on_gpu else CPU_PREFILLS + CPU_DECODES
+    decodes = DECODES + SERVING + HOST_BOUND
+    names = eager + FP32 + decodes if on_gpu else CPU_PREFILLS + CPU_DECODES
     return choose(map(named, names), *filters)
 
 
