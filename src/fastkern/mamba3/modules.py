@@ -184,13 +184,13 @@ class Mamba3Mixer(MixerParameters):
         if slots is None:
             return self._prefill(u, cache, cu_seqlens, rows)
         pool = _as_cache(cache)
-        self._check_cache(pool, rows, u, slots, padding_slot)
-        start = Mamba3Cache(*ops.READ_SLOTS(slots, padding_slot, *pool))
+        pooled = self._check_cache(pool, rows, u, slots, padding_slot)
+        start = Mamba3Cache(*ops.READ_SLOTS(slots, padding_slot, *pooled))
         y, new = self._prefill(u, start, cu_seqlens, rows)
         if pool.ssm.requires_grad:
             _leave_graph(pool)
-        values = [own.detach().to(pooled.dtype) for own, pooled in zip(new, pool, strict=True)]
-        ops.WRITE_SLOTS(slots, padding_slot, *pool, *values)
+        values = [t.detach().to(old.dtype) for t, old in zip(_state_of(new), pooled, strict=True)]
+        ops.WRITE_SLOTS(slots, padding_slot, *_state_of(pool), *values)
         return y, pool
 
     def step(
@@ -386,7 +386,7 @@ class Mamba3Mixer(MixerParameters):
         slots: Tensor | None = None,
         padding_slot: int = -1,
     ) -> State[Tensor]:
-        state, dtype = State(*_as_cache(cache)), _computed_in(tokens)
+        state, dtype = _state_of(_as_cache(cache)), _computed_in(tokens)
         if is_any_autocast_enabled() and autocast.is_enabled(tokens.device):
             dtype = cached_dtype(state, dtype)
         if slots is not None:
@@ -408,9 +408,13 @@ class Mamba3Mixer(MixerParameters):
         super()._load_from_state_dict(*arguments, **options)
 
 
+def _state_of(cache: Mamba3Cache) -> State[Tensor]:
+    return State(cache.angle, cache.ssm, cache.k, cache.v)
+
+
 def _leave_graph(cache: Mamba3Cache) -> None:
     """Replaces tensors that a prefill's backward pass needs, before they are overwritten."""
-    cache.angle, cache.ssm, cache.k, cache.v = (tensor.detach() for tensor in cache.clone())
+    cache.angle, cache.ssm, cache.k, cache.v = [t.detach() for t in _state_of(cache.clone())]
 
 
 def _is_few(rows: Any) -> bool:
