@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 GROUP = 2048
+GRID_LIMITS = (48, 36, 24, 19)
+"""The largest entry of each stage on the byte grid, in sixteenths."""
 PRODUCT_NOISE = 2e-3
 """Of a value's typical size. The kernels round the rotated input and one more term to 11 bits."""
 
@@ -71,3 +73,11 @@ def random_packed(
         0.5 + torch.rand(rows, **options),
         flips(columns),
     )
+
+
+def on_grid(packed: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """The weight with its entries rounded to the byte grid, and every group's scale 1."""
+    codebooks, indices, scales, *others = packed
+    limits = codebooks.new_tensor(GRID_LIMITS[: len(codebooks)]).view(-1, 1, 1)
+    rounded = (codebooks * 16).round().clamp(-limits, limits) / 16
+    return rounded, indices, torch.ones_like(scales), *others

@@ -34,6 +34,10 @@ def packed(rows, columns, stages, device, seed=0):
     return PackedWeight(*codec_truth.random_packed(rows, columns, stages, generator))
 
 
+def packed_on_grid(rows, columns, stages, device, seed=0):
+    return PackedWeight(*codec_truth.on_grid(packed(rows, columns, stages, device, seed)))
+
+
 def random_layer(rows, columns, device, dtype=torch.float16, stages=2):
     return QuantizedLinear(packed(rows, columns, stages, device), torch.randn(rows), dtype)
 

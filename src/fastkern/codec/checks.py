@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -100,6 +102,17 @@ def dequantize(
     checks.check_device("like", like, codebooks.device)
     shape = check_packed(codebooks, indices, scales, row_scales, signs)
     return Output(shape, like.dtype, like.device)
+
+
+def dequantize_rows(*inputs: Any) -> Output:
+    *others, first_row, rows = inputs
+    (total, columns), dtype, device = dequantize(*others)
+    if not 0 <= first_row < first_row + rows <= total:
+        raise ValueError(
+            f"first_row and rows must name some of the weight's {total} rows, "
+            f"got {first_row} and {rows}"
+        )
+    return Output((rows, columns), dtype, device)
 
 
 def packed_linear(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,11 +14,19 @@ from torch.compiler import is_dynamo_compiling
 from fastkern.codec import checks, planning, reference, samples
 from fastkern.runtime import autocast
 from fastkern.runtime.checks import check_matches, check_memory
+from fastkern.runtime.indexing import cdiv
 from fastkern.runtime.op import Batch, Op
 from fastkern.runtime.registry import register
 
 MAX_TOKENS = 96
 """Beyond this many, restoring the weight and multiplying densely is quicker."""
+MAX_GRID_TOKENS = 256
+"""The same for a weight on the byte grid."""
+SLAB_BYTES = 60_000_000
+"""The most of a dense weight that a product holds at once."""
+_MAX_ROTATED_BYTES = 32 * 2**20
+# A slab of whole cuBLAS tiles wastes none, and starts at an aligned column of the output.
+_SLAB_ROW_MULTIPLE = 256
 
 _STORED = dict.fromkeys(("codebooks", "indices", "scales"), "Tensor")
 _PACKED = _STORED | dict.fromkeys(("row_scales", "signs"), "Tensor")
@@ -107,21 +116,67 @@ DEQUANTIZE = Op(
 )
 
 
+DEQUANTIZE_ROWS = Op(
+    "dequantize_rows",
+    {**_PACKED, "like": "Tensor", "first_row": "int", "rows": "int"},
+    checks.dequantize_rows,
+    reference.dequantize,
+    planning.dequantize,
+)
+
+
+def max_tokens(columns: int, is_on_grid: bool) -> int:
+    """The most tokens that a layer multiplies without restoring its weight."""
+    # The rotated tokens are fp16, and padded to a multiple of at most 32.
+    fitting = _MAX_ROTATED_BYTES // (2 * max(columns, 1)) // 32 * 32
+    return min(MAX_GRID_TOKENS if is_on_grid else MAX_TOKENS, fitting)
+
+
+def _slab_rows(rows: int, row_bytes: int) -> int:
+    """Cuts the rows into as few slabs as fit, of about equal size."""
+    most = max(SLAB_BYTES // row_bytes, 1)
+    multiple = _SLAB_ROW_MULTIPLE if rows > most >= _SLAB_ROW_MULTIPLE else 1
+    slabs = cdiv(rows, most // multiple * multiple)
+    return cdiv(rows, slabs * multiple) * multiple
+
+
+def _dense_product(x: Tensor, packed: Sequence[Tensor], bias: Tensor | None, rows: int) -> Tensor:
+    like, slab_rows = x.new_empty(0), _slab_rows(rows, x.shape[-1] * x.itemsize)
+    if slab_rows == rows:
+        return F.linear(x, DEQUANTIZE.execute(None, *packed, like), bias).contiguous()
+    result, tokens = x.new_empty(*x.shape[:-1], rows), x.reshape(-1, x.shape[-1])
+    slab = x.new_empty(slab_rows, x.shape[-1])
+    for first in range(0, rows, slab_rows):
+        count = min(slab_rows, rows - first)
+        weight = DEQUANTIZE_ROWS.execute(slab[:count], *packed, like, first, count)
+        part = result.view(-1, rows)[:, first : first + count]
+        if bias is None:
+            torch.mm(tokens, weight.T, out=part)
+        else:
+            torch.addmm(bias[first : first + count], tokens, weight.T, out=part)
+    return result
+
+
 class _PackedLinear(Op):
     """Switches to a dense product when it runs, so that one traced graph serves any length."""
 
+    is_on_grid = False
+
     def execute(self, out: Tensor | None, *inputs: Any) -> Any:
         x, *packed, bias = inputs
-        if math.prod(x.shape[:-1]) <= MAX_TOKENS:
+        if math.prod(x.shape[:-1]) <= max_tokens(packed[-1].numel(), self.is_on_grid):
             return super().execute(out, *inputs)
         expected = self.check(*inputs)
         if out is not None:
             check_matches("out", out, expected)
         check_memory(self.tensors(out, inputs), None)
-        weight = DEQUANTIZE.execute(None, *packed, x.new_empty(0))
-        with autocast.suspended(x.device):
-            result = F.linear(x, weight, bias)
-        return result.contiguous() if out is None else out.copy_(result)
+        with autocast.suspended(x.device), torch.no_grad():
+            result = _dense_product(x, packed, bias, expected.shape[-1])
+        return result if out is None else out.copy_(result)
+
+
+class _GridLinear(_PackedLinear):
+    is_on_grid = True
 
 
 def _packed_linear_backward(
@@ -151,4 +206,15 @@ PACKED_LINEAR = _PackedLinear(
     planning.packed_linear,
     backward=_packed_linear_backward,
     batch=Batch(("x",), core_ndim=1),
+)
+
+# It is right for any weight, and quick for one on the byte grid.
+GRID_LINEAR = _GridLinear(
+    "grid_linear",
+    PACKED_LINEAR.parameters,
+    checks.packed_linear,
+    reference.packed_linear,
+    planning.grid_linear,
+    backward=_packed_linear_backward,
+    batch=PACKED_LINEAR.batch,
 )

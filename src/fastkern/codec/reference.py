@@ -72,13 +72,16 @@ def dequantize(
     row_scales: Tensor,
     signs: Tensor,
     like: Tensor,
+    first_row: int = 0,
+    rows: int | None = None,
 ) -> Tensor:
     width, largest = padded_width(len(signs)), torch.finfo(like.dtype).max
-    weight = like.new_empty(len(row_scales), len(signs))
-    for start, count in _row_ranges(len(row_scales), width):
-        rows = rotate_back(_rotated_rows(codebooks, indices, scales, width, start, count), signs)
-        rows = rows * row_scales[start : start + count, None]
-        weight[start : start + count] = rows.clamp(-largest, largest)
+    weight = like.new_empty(len(row_scales) if rows is None else rows, len(signs))
+    for start, count in _row_ranges(len(weight), width):
+        first = first_row + start
+        found = rotate_back(_rotated_rows(codebooks, indices, scales, width, first, count), signs)
+        found = found * row_scales[first : first + count, None]
+        weight[start : start + count] = found.clamp(-largest, largest)
     return weight
 
 

@@ -1,5 +1,5 @@
-// A layer's weight in its original basis. A warp decodes and rotates back one tile: up to 2048
-// columns of a row.
+// A layer's weight in its original basis, from `first_row` on. A warp decodes and rotates back one
+// tile: up to 2048 columns of a row.
 //
 // A lane first holds 64 neighbouring columns, and after one transposition two out of every 64.
 #include "codebooks.cuh"
@@ -21,13 +21,13 @@ struct Tile {
   INLINE void fetch(const Arguments& a, u32 index) {
     const u32 tiles_per_row = cdiv(u32(a.padded_width), MAX_BLOCK);
     row = index / tiles_per_row, start = index % tiles_per_row * MAX_BLOCK;
-    const PackedRows packed(a, row);
+    const PackedRows packed(a, a.first_row + row);
     FOR(w, 2) {
       const u32 word = min(start / WORD_COLUMNS + 2 * lane_index() + w, packed.row_words - 1);
       FOR(stage, STAGES) indices[w][stage] = load(packed.indices(stage, word));
       scales[w] = packed.scale(word).bits;
     }
-    row_scale = load(a.row_scales + row);
+    row_scale = load(a.row_scales + a.first_row + row);
   }
 };
 

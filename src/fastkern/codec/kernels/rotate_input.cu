@@ -1,19 +1,20 @@
-// Prepares `gather_product`'s input: each token rotated, scaled into fp16's range, and laid out as
-// the tensor cores take it. A block takes one slice of one token.
+// Prepares a product's input: each token rotated, scaled into fp16's range, and laid out as the
+// tensor cores take it. A block works on one token, and each four of its warps take one slice.
 #include "rotation.cuh"
 
 KERNEL void rotate_input(const Arguments a) {
-  constexpr int BYTES = 4 * WORDS, BATCH = 8;
-  auto& rotation = shared_memory<SliceRotation>();
-  const u32 slices = cdiv(int(a.padded_width), SLICE);
-  const u32 index = block_index() / slices, slice = block_index() % slices;
+  constexpr int BYTES = 4 * WORDS, SLICES = WARPS / 4, BATCH = 8 / SLICES;
+  auto& rotations = shared_memory<SliceRotation[SLICES]>();
+  const u32 own = warp_index() / 4 % SLICES, parts = cdiv(int(a.padded_width), SLICES * SLICE);
+  const u32 index = block_index() / parts, slice = block_index() % parts * SLICES + own;
+  auto& rotation = rotations[own];
   // Tokens are padded to whole tiles by repeating the last.
   const Real* row = a.x + locate(min<i64>(index, a.tokens - 1), a.sizes, a.x_strides);
   const Token<Real, DENSE> token{row, a.x_stride, a.signs, int(a.width)};
 
   wait_for_predecessor();
   release_successor();
-  // All slices of a token need one factor, so each finds the whole token's peak.
+  // All slices of a token need one factor, so each block finds the whole token's peak.
   const auto scan = [&](int start, u32 peak) {
     constexpr int VECTOR_WIDTH = DENSE ? 8 : 1;
     float values[BATCH * VECTOR_WIDTH];
@@ -30,9 +31,11 @@ KERNEL void rotate_input(const Arguments a) {
   ROLLED for (int start = SCANNED; start < token.width; start += SCANNED) peak = scan(start, peak);
   rotation.post_peak(peak);
   sync_block();
+  peak = 0;
+  FOR(i, SLICES) peak = max(peak, rotations[i].peak());
 
   // A rotation can raise the peak 46 times, which fp16 then still holds.
-  const Normaliser<9> normaliser(rotation.peak());
+  const Normaliser<9> normaliser(peak);
   if (slice == 0 && thread_index() == 0) store(a.factors + index, normaliser.inverse());
   const u32 steps = cdiv(int(a.padded_width), 32 * BYTES);
   rotation.finish(slice, a.padded_width, normaliser.factor(), [&](u32 column, u32 pair) {

@@ -49,9 +49,12 @@ def dequantize(
     row_scales: Operand,
     signs: Operand,
     like: Operand,
+    first_row: int = 0,
+    rows: int | None = None,
 ) -> Plan:
+    """Plans `dequantize_rows` too. `out` tells how many rows."""
     weight = Weight(codebooks, indices, scales, row_scales, signs)
-    tiles = weight.rows * cdiv(weight.padded_width, GROUP)
+    tiles = out.shape[0] * cdiv(weight.padded_width, GROUP)
     is_paired = out.max_vector_width() > 1
     # Single stores need more registers than twelve warps leave.
     warps = 12 if is_paired else 8
@@ -64,6 +67,7 @@ def dequantize(
             **weight.arguments(),
             "out": out.pointer(),
             "out_strides": out.strides,
+            "first_row": first_row,
             "tiles": tiles,
         },
         constants={"Real": out.dtype, "PAIRED": is_paired, **shared.constants},

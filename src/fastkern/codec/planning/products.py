@@ -14,7 +14,7 @@ from fastkern.runtime.indexing import cdiv
 from fastkern.runtime.plan import Gpu, Launch, Operand, Plan, Pointer, scratch
 
 # These mirror the kernels, which assert that their shared memory fits.
-_SLICE, _CHUNK = 1024, 128
+SLICE, _CHUNK = 1024, 128
 _ROTATION_WARPS, _ROTATION_BYTES = 4, 5 * 1024
 _LOOKUP_BYTES, _LOOKUP_ROWS = 168 * 1024, 4096
 _BUILDERS, _READERS, _MAX_CLUSTER = 4, 12, 8
@@ -28,7 +28,7 @@ class GatherTile(NamedTuple):
     """Of indices, per load."""
 
 
-class _Product(NamedTuple):
+class Product(NamedTuple):
     out: Operand
     x: Operand
     weight: Weight
@@ -50,7 +50,7 @@ class _Product(NamedTuple):
         }
 
 
-class _Rotated(NamedTuple):
+class Rotated(NamedTuple):
     """The scratch memory that `rotate_input` fills: fp16 tokens, then an fp32 factor for each."""
 
     padded_tokens: int
@@ -74,9 +74,9 @@ def gather_tile(gpu: Gpu, rows: int) -> GatherTile:
     return GatherTile(2, 2) if rows > 16 * gpu.multiprocessors else GatherTile(1, 4)
 
 
-def _lookup(gpu: Gpu, product: _Product) -> Launch:
+def _lookup(gpu: Gpu, product: Product) -> Launch:
     weight = product.weight
-    units = cdiv(weight.padded_width, _SLICE) * weight.stages
+    units = cdiv(weight.padded_width, SLICE) * weight.stages
     cluster = min(_MAX_CLUSTER, 1 << units.bit_length() - 1)
     return Launch(
         KERNELS / "lookup_product.cu",
@@ -88,7 +88,7 @@ def _lookup(gpu: Gpu, product: _Product) -> Launch:
             "DENSE": product.x.max_vector_width() == D_SUB,
             "STAGES": weight.stages,
             "WHOLE": weight.padded_width % _CHUNK == 0,
-            "STRADDLES": weight.padded_width % _SLICE != 0,
+            "STRADDLES": weight.padded_width % SLICE != 0,
             "BUILDERS": _BUILDERS,
         },
         shared_bytes=_LOOKUP_BYTES,
@@ -97,12 +97,19 @@ def _lookup(gpu: Gpu, product: _Product) -> Launch:
     )
 
 
-def _rotation(product: _Product, rotated: _Rotated, tile: GatherTile) -> Launch:
+def lookups(gpu: Gpu, product: Product) -> list[Launch]:
+    """The launch for one token, if the GPU can run it."""
+    can_look_up = gpu.has_clusters and gpu.shared_bytes >= _LOOKUP_BYTES
+    return [_lookup(gpu, product)] if can_look_up else []
+
+
+def rotation(product: Product, rotated: Rotated, words: int, slices: int = 1) -> Launch:
+    """For a product whose lanes load `words` of indices at once. A block takes `slices`."""
     x, weight = product.x, product.weight
     return Launch(
         KERNELS / "rotate_input.cu",
-        grid=(rotated.padded_tokens * cdiv(weight.padded_width, _SLICE), 1, 1),
-        warps=_ROTATION_WARPS,
+        grid=(rotated.padded_tokens * cdiv(weight.padded_width, slices * SLICE), 1, 1),
+        warps=slices * _ROTATION_WARPS,
         arguments={
             "signs": weight.signs.pointer(),
             "width": weight.width,
@@ -113,13 +120,13 @@ def _rotation(product: _Product, rotated: _Rotated, tile: GatherTile) -> Launch:
             "tokens": product.tokens,
             **indexing.axis_arguments(indexing.leading_axes(x.shape, x.strides), "x"),
         },
-        constants={"Real": x.dtype, "DENSE": x.max_vector_width() == D_SUB, "WORDS": tile.words},
-        shared_bytes=_ROTATION_BYTES,
+        constants={"Real": x.dtype, "DENSE": x.max_vector_width() == D_SUB, "WORDS": words},
+        shared_bytes=slices * _ROTATION_BYTES,
     )
 
 
 def _gather(
-    gpu: Gpu, product: _Product, rotated: _Rotated, tile: GatherTile, token_tiles: int
+    gpu: Gpu, product: Product, rotated: Rotated, tile: GatherTile, token_tiles: int
 ) -> Launch:
     out, rows, tokens = product.out, 16 * tile.row_tiles, 8 * token_tiles
     shared = SharedCodebooks.fitting(gpu, product.weight.stages)
@@ -157,18 +164,17 @@ def packed_linear(
     bias: Operand | None,
 ) -> Plan:
     weight = Weight(codebooks, indices, scales, row_scales, signs)
-    product = _Product(out, x, weight, bias)
+    product = Product(out, x, weight, bias)
     tokens, width = product.tokens, weight.padded_width
 
     tile = gather_tile(gpu, weight.rows)
     tile = tile._replace(words=math.gcd(tile.words, width // ROW_MULTIPLE))
     token_tiles = next((n for n in _TOKEN_TILES if 8 * n >= tokens), _TOKEN_TILES[-1])
-    rotated = _Rotated(tokens + -tokens % (8 * token_tiles), width + -width % (_CHUNK * tile.words))
-    rotation = _rotation(product, rotated, tile)
+    rotated = Rotated(tokens + -tokens % (8 * token_tiles), width + -width % (_CHUNK * tile.words))
+    rotate = rotation(product, rotated, tile.words)
     gathers = {n: _gather(gpu, product, rotated, tile, n) for n in _TOKEN_TILES}
-    can_look_up = gpu.has_clusters and gpu.shared_bytes >= _LOOKUP_BYTES
-    lookups = [_lookup(gpu, product)] if can_look_up else []
-    alternatives = [*lookups, rotation, *gathers.values()]
-    if tokens == 1 and lookups:
-        return Plan(lookups, alternatives)
-    return Plan([rotation, gathers[token_tiles]], alternatives, rotated.nbytes)
+    by_lookup = lookups(gpu, product)
+    alternatives = [*by_lookup, rotate, *gathers.values()]
+    if tokens == 1 and by_lookup:
+        return Plan(by_lookup, alternatives)
+    return Plan([rotate, gathers[token_tiles]], alternatives, rotated.nbytes)
