@@ -24,4 +24,6 @@ def round_to_grid(codebooks: Tensor) -> Tensor:
 
 def is_on_grid(codebooks: Tensor, scales: Tensor) -> bool:
     """Whether the codebooks lie on the grid and every group's scale is 1. It reads the values."""
+    if codebooks.ndim != 3 or len(codebooks) > len(LIMITS):
+        return False
     return torch.equal(codebooks, round_to_grid(codebooks)) and bool((scales == 1).all())

@@ -9,10 +9,17 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from fastkern.codec import checks, reference, samples
+from fastkern.codec import checks, grid, reference, samples
 from fastkern.codec.encoder import PackedWeight, encode
 from fastkern.codec.format import BITS_PER_STAGE
-from fastkern.codec.ops import DEQUANTIZE, MAX_TOKENS, PACKED_LINEAR
+from fastkern.codec.ops import (
+    DEQUANTIZE,
+    GRID_LINEAR,
+    MAX_TOKENS,
+    PACKED_LINEAR,
+    SLAB_BYTES,
+    max_tokens,
+)
 from fastkern.codec.search import DEFAULT_BEAM
 from fastkern.codec.weight import Weight
 from fastkern.runtime import autocast
@@ -46,6 +53,8 @@ class QuantizedLinear(nn.Linear):
     row_scales: Tensor
     signs: Tensor
     bias: nn.Parameter | None  # type: ignore[assignment]
+    is_on_grid: bool
+    """Whether the weight lay on the byte grid when it was set, and so takes the quicker kernel."""
     _like: Tensor
 
     def __init__(self, weight: PackedWeight, bias: Tensor | None, dtype: torch.dtype) -> None:
@@ -129,6 +138,20 @@ class QuantizedLinear(nn.Linear):
             )
         super().register_parameter(name, param)
 
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        """Holds `tensor` under `name`, as `nn.Module` does, and saves it if `persistent`."""
+        super().register_buffer(name, tensor, persistent)
+        if name in ("codebooks", "scales"):
+            self._choose_product()
+
+    def _choose_product(self) -> None:
+        # Either product is right for any weight, so a choice that goes stale costs only time.
+        held: Any = buffers_of(self)
+        tensors = held.get("codebooks"), held.get("scales")
+        has_values = all(type(tensor) is Tensor and not tensor.is_meta for tensor in tensors)
+        self.is_on_grid = not has_values or grid.is_on_grid(*tensors)
+        self._max_tokens = max_tokens(self.in_features, self.is_on_grid)
+
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """Restores the dense weight in its original basis.
 
@@ -147,7 +170,7 @@ class QuantizedLinear(nn.Linear):
         return result
 
     def forward(self, x: Tensor | None = None, *, input: Tensor | None = None) -> Tensor:  # type: ignore[override]
-        """Computes `x @ weight.T + bias`. Up to 96 tokens, it never builds the dense weight.
+        """Computes `x @ weight.T + bias`. For few tokens, it never builds the dense weight.
 
         Args:
             x: `(..., in_features)` in the layer's dtype; under autocast, in fp16, bf16 or fp32.
@@ -169,17 +192,22 @@ class QuantizedLinear(nn.Linear):
             x = input
         if not isinstance(x, Tensor) or x.dtype != held["_like"].dtype or is_any_autocast_enabled():
             x, bias = self._cast(x, bias)
+        product = GRID_LINEAR if self.is_on_grid else PACKED_LINEAR
         if is_dynamo_compiling():
-            traced: Tensor = PACKED_LINEAR.traced(None, x, *self.packed, bias)
+            traced: Tensor = product.traced(None, x, *self.packed, bias)
             return traced
         # The op makes the same switch, at more cost to the host. A subclass's size may be symbolic.
-        if type(x) is Tensor and x.numel() > MAX_TOKENS * self.in_features:
+        if (
+            type(x) is Tensor
+            and x.numel() > self._max_tokens * self.in_features
+            and self.in_features * self.out_features * x.itemsize <= SLAB_BYTES
+        ):
             check_device("x", x, held["_like"].device)
             checks.check_input(x, self.in_features)
             return nn.functional.linear(x, self.dequantize(x.dtype), bias)
         indices = held["indices"] if "indices" in held else parameters_of(self)["indices"]
         stored = held["codebooks"], indices, held["scales"], held["row_scales"]
-        result: Tensor = PACKED_LINEAR.eager(None, x, *stored, held["signs"], bias)
+        result: Tensor = product.eager(None, x, *stored, held["signs"], bias)
         return result
 
     def _cast(self, x: Any, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
@@ -209,8 +237,8 @@ class QuantizedLinear(nn.Linear):
         x = self._like.new_zeros(2, 2, self.in_features)
         self.forward(x)
         self.forward(x.transpose(0, 1))
-        if max(batch, default=0) * max(length, default=0) > MAX_TOKENS:
-            self.forward(x.new_zeros(MAX_TOKENS + 1, self.in_features))
+        if max(batch, default=0) * max(length, default=0) > self._max_tokens:
+            self.forward(x.new_zeros(self._max_tokens + 1, self.in_features))
 
     def extra_repr(self) -> str:
         """Returns the sizes and the bits, as `print(layer)` shows them."""
@@ -236,12 +264,15 @@ class QuantizedLinear(nn.Linear):
             # It was assigned, from a state in which many layers may hold this one tensor.
             self.codebooks = self.codebooks.clone()
             self._like = self.codebooks.new_empty(0, dtype=self._like.dtype)
+        self._choose_product()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if "_owns_codebooks" not in state:
             # In pickles without this mark, layers share one tensor.
             self.codebooks, self._owns_codebooks = self.codebooks.clone(), True
+        if "is_on_grid" not in state:
+            self._choose_product()
 
 
 def _moved(tensor: Tensor, convert: Callable[[Tensor], Tensor]) -> Tensor:
@@ -263,8 +294,12 @@ def _sample(
     out_features: int = 16,
     bits: int = 4,
     bias: bool = True,
+    on_grid: bool = False,
 ) -> tuple[QuantizedLinear, Tensor]:
     weight = samples.packed_weight(make, out_features, in_features, bits)
+    if on_grid:
+        ones = torch.ones_like(weight.scales)
+        weight = weight._replace(codebooks=grid.round_to_grid(weight.codebooks), scales=ones)
     layer = QuantizedLinear(weight, make.normal(out_features) if bias else None, make.dtype)
     return layer, make.normal(batch, length, in_features)
 
@@ -280,7 +315,11 @@ def _reference(layer: QuantizedLinear, x: Tensor) -> Tensor:
     name="QuantizedLinear",
     dtypes=[torch.float16, torch.bfloat16],
     max_sizes={"batch": 3, "length": 40, "in_features": 2500, "out_features": 70, "bits": 4},
-    other_sizes=({"batch": 1, "length": 1}, {"batch": 1, "length": MAX_TOKENS + 1}),
+    other_sizes=(
+        {"batch": 1, "length": 1},
+        {"batch": 1, "length": MAX_TOKENS + 1},
+        {"on_grid": True},
+    ),
 )
 def _forward(layer: QuantizedLinear, x: Tensor) -> Tensor:
     return layer.forward(x)

@@ -165,6 +165,7 @@ class _Source:
                 raise RuntimeError("the layer has changed since this weight was read; read it anew")
             if not torch.equal(dense, self._restored()):
                 _encode_into(self.layer.packed, dense.detach())
+                self.layer._choose_product()
         finally:
             dense.detach().copy_(self._restored())
             self._version, self._indices = version_of(dense), self.layer.indices.clone()
@@ -177,7 +178,7 @@ def _encode_into(packed: PackedWeight, weight: Tensor) -> None:
     seeded = encode(torch.zeros_like(weight[:1]), bits, beam=1, progress=False).signs
     # The old weight lies on the codebooks' grid, so rounding would undo any small change. Under
     # scales of the opposite sign, the grid is an unrelated one.
-    side = -1 if packed.scales.float().sum() >= 0 else 1
+    side = -1 if packed.scales.float().sum() * packed.row_scales.sign().sum() >= 0 else 1
     signed = weight * (side * seeded * packed.signs)
     new = encode(signed, bits, codebooks=packed.codebooks, progress=False)
     warnings.warn(
@@ -186,5 +187,5 @@ def _encode_into(packed: PackedWeight, weight: Tensor) -> None:
         stacklevel=1,
     )
     packed.indices.copy_(new.indices)
-    packed.scales.copy_(side * new.scales)
-    packed.row_scales.copy_(new.row_scales)
+    packed.scales.copy_(new.scales)
+    packed.row_scales.copy_(side * new.row_scales)

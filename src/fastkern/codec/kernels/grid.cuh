@@ -1,11 +1,13 @@
-// Codebooks in shared memory, as bytes if they lie on the grid of grid.py. Needs the constant STAGES.
+// Codebooks in shared memory, as bytes if they lie on grid.py's grid. Needs the constant STAGES.
 #pragma once
 #include "format.cuh"
 
 constexpr int GRID_STEPS_PER_UNIT = 16;
 constexpr u32 HALF_ONE = 0x3C00;
 
-constexpr int grid_limit(int stage) { return stage == 0 ? 48 : stage == 1 ? 36 : stage == 2 ? 24 : 19; }
+constexpr int grid_limit(int stage) {
+  return stage == 0 ? 48 : stage == 1 ? 36 : stage == 2 ? 24 : 19;
+}
 
 // An entry has 64 bytes of copies, and two stages lie side by side across the banks. Lanes of odd
 // rows read each such pair in reverse, so the lanes that are served together never share a bank.
@@ -24,7 +26,8 @@ struct Tables {
     Share share;
     FOR(round, ROUNDS) {
       const Slot slot(round);
-      share.entries[round] = load_as<Words<4>>(codebooks + (slot.stage * ENTRIES + slot.entry) * D_SUB);
+      const u32 entry = slot.stage * ENTRIES + slot.entry;
+      share.entries[round] = load_as<Words<4>>(codebooks + entry * D_SUB);
     }
     return share;
   }
@@ -34,7 +37,8 @@ struct Tables {
   INLINE bool fill(const Share& share, bool scales_are_one) {
     Words<4> bytes[ROUNDS];
     bool is_on_grid = scales_are_one;
-    FOR(round, ROUNDS) is_on_grid &= to_bytes(bytes[round], share.entries[round], Slot(round).stage);
+    FOR(round, ROUNDS)
+      is_on_grid &= to_bytes(bytes[round], share.entries[round], Slot(round).stage);
     is_on_grid = all_in_block(is_on_grid);
     FOR(round, ROUNDS) {
       const Slot slot(round);
@@ -109,6 +113,7 @@ struct Tables {
   INLINE Entry look_up(int i, u32 indices, int byte, u32 copy) const {
     const u32 within_pair = (i ^ lane_index() / 4) % 2 * sizeof copies[0][0] + copy * sizeof(Entry);
     const u32 offset = permute_bytes(indices, within_pair, 0x5504 + (byte << 4));
-    return *reinterpret_cast<const Entry*>(reinterpret_cast<const char*>(copies[0][i / 2 * 2]) + offset);
+    const char* pair = reinterpret_cast<const char*>(copies[0][i / 2 * 2]);
+    return *reinterpret_cast<const Entry*>(pair + offset);
   }
 };

@@ -61,7 +61,8 @@ struct Tile {
     using Piece = Words<COPY_WORDS>;
     constexpr int PER_ROW = COLUMN_WARPS * STEP_WORDS / COPY_WORDS, AT_ONCE = THREADS / PER_ROW;
     static_assert(AT_ONCE % 8 == 0);
-    const u32 first = u32(thread_index()) / PER_ROW, word = u32(thread_index()) % PER_ROW * COPY_WORDS;
+    const u32 first = u32(thread_index()) / PER_ROW;
+    const u32 word = u32(thread_index()) % PER_ROW * COPY_WORDS;
     const int in_row = step * STEP_WORDS + word;
     if (in_row >= min(end_step * STEP_WORDS, packed.row_words)) return;
     u32* to = &round.indices[0][Round::place(first, word / STEP_WORDS)][word % STEP_WORDS];
@@ -144,7 +145,8 @@ struct Tile {
 
   // Starts the first indices' copy too, behind the loads that the tables must wait for.
   INLINE bool fill_tables(TileMemory& shared, const Half* codebooks) const {
-    const int groups = cdiv(packed.words_into_group + rows * packed.row_words, GROUP / WORD_COLUMNS);
+    const int words = packed.words_into_group + rows * packed.row_words;
+    const int groups = cdiv(words, GROUP / WORD_COLUMNS);
     const Tables::Share share = Tables::fetch(codebooks);
     const Half first = load(packed.first_scale + min(thread_index(), groups - 1));
     copy_indices(shared.inputs.rounds[0], first_step);
