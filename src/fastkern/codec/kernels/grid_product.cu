@@ -2,8 +2,12 @@
 // `split_steps` steps. If that splits the columns, `sum_splits` finishes the job.
 #include "grid_tile.cuh"
 
+struct Place { int split, first_token, tokens, first_row, rows; };
+
+// All that the results need waits here, since the largest tile has no register to spare.
 struct Shared {
   TileMemory tile;
+  Place place;
   float factors[TOKENS], row_scales[ROWS], bias[ROWS];
 
   // Calls `write(token, total)` for this thread's share of a row's tokens.
@@ -20,6 +24,24 @@ struct Shared {
     }
   }
 };
+
+INLINE void write_results(const Arguments& a, const Shared& shared) {
+  const Place place = shared.place;
+  const int own_row = u32(thread_index()) % ROWS, row = place.first_row + own_row;
+  if (own_row >= place.rows) return;
+  if (a.splits > 1) {
+    float* partials = a.partials + (place.split * a.tokens + place.first_token) * a.rows + row;
+    shared.for_each_token(own_row, place.tokens, [&](int token, float total) {
+      store(partials + token * a.rows, total);
+    });
+  } else {
+    Real* out = a.out + row * a.out_stride;
+    shared.for_each_token(own_row, place.tokens, [&](int token, float total) {
+      total += shared.bias[own_row];
+      store_floats<1>(out + locate(place.first_token + token, a.sizes, a.out_strides), &total);
+    });
+  }
+}
 
 KERNEL void grid_product(const Arguments a) {
   static_assert(THREADS % ROWS == 0 && TOKENS <= THREADS);
@@ -47,24 +69,12 @@ KERNEL void grid_product(const Arguments a) {
   const bool is_on_grid = tile.fill_tables(shared.tile, a.codebooks);
   if (thread_index() < ROWS)
     shared.row_scales[thread_index()] = scale, shared.bias[thread_index()] = to_float(addend);
+  if (thread_index() == 0) shared.place = {int(split), first_token, tokens, first_row, tile.rows};
   wait_for_predecessor();
   release_successor();
   if (thread_index() < tokens)
     start_copy(shared.factors + thread_index(), a.factors + first_token + thread_index());
   tile.multiply(shared.tile, is_on_grid);
 
-  const int own_row = u32(thread_index()) % ROWS;
-  if (own_row >= tile.rows) return;
-  if (splits > 1) {
-    float* partials = a.partials + (split * a.tokens + first_token) * a.rows + first_row + own_row;
-    shared.for_each_token(own_row, tokens, [&](int token, float total) {
-      store(partials + token * a.rows, total);
-    });
-  } else {
-    Real* out = a.out + (first_row + own_row) * a.out_stride;
-    shared.for_each_token(own_row, tokens, [&](int token, float total) {
-      total += shared.bias[own_row];
-      store_floats<1>(out + locate(first_token + token, a.sizes, a.out_strides), &total);
-    });
-  }
+  write_results(a, shared);
 }

@@ -114,13 +114,18 @@ struct Tile {
   INLINE static void grid_step(Sums& sums, const Tables& tables, const Round& round) {
     u32 words[TILES][2][STAGES];
     FOR(r, TILES) FOR(half, 2) read_indices(words[r][half], round, r, half);
-    FOR(byte, 4) {
-      Words<4> weights[TILES][2];
-      FOR(r, TILES) FOR(half, 2) weights[r][half] = tables.grid_weights(words[r][half], byte);
-      FOR(t, TOKEN_TILES) {
-        const Words<4> tokens = read_tokens(round, t, byte);
-        FOR(k, 2) FOR(r, TILES) accumulate(sums[r][t], weights[r], tokens, k);
+    // This loop and its barrier keep the compiler from loading so far ahead that it spills.
+    constexpr int AT_ONCE = ROW_TILES * TOKEN_TILES > 16 ? 1 : 4;
+    ROLLED for (int first = 0; first < 4; first += AT_ONCE) FOR(i, AT_ONCE) {
+      const int byte = first + i;
+      Words<4> tokens[TOKEN_TILES];
+      FOR(t, TOKEN_TILES) tokens[t] = read_tokens(round, t, byte);
+      FOR(r, TILES) {
+        Words<4> weights[2];
+        FOR(half, 2) weights[half] = tables.grid_weights(words[r][half], byte);
+        FOR(k, 2) FOR(t, TOKEN_TILES) accumulate(sums[r][t], weights, tokens[t], k);
       }
+      sync_warp();
     }
   }
 

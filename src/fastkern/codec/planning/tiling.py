@@ -19,7 +19,7 @@ MAX_SPLITS = 8
 MAX_PARTIAL_BYTES = 24 * 2**20
 TOKEN_TILES = (1, 2, 4, 8)
 
-_TABLE_BYTES = 64 * 1024
+_TABLE_BYTES, _PLACE_BYTES = 64 * 1024, 32
 _MAX_DEPTH = 4
 # Left free where the rotation's blocks still run while the product's start.
 _ROTATION_BYTES = 16 * 1024
@@ -61,7 +61,9 @@ class Tile(NamedTuple):
     def shared_bytes(self, stages: int) -> int:
         one_round = self.column_warps * STEP * (self.rows * stages // 8 + 2 * self.tokens)
         sums = 4 * self.column_warps * self.tokens * (self.rows + 4)
-        return max(_TABLE_BYTES + self.depth * one_round, sums) + 4 * self.tokens + 8 * self.rows
+        return (
+            max(_TABLE_BYTES + self.depth * one_round, sums) + 4 * self.tokens + 8 * self.rows + 32
+        )
 
     @property
     def can_spare_registers(self) -> bool:
