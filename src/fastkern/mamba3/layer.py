@@ -110,6 +110,12 @@ class PrefillInputs(NamedTuple, Generic[T]):
         given = State(*state) if any(each is not None for each in state) else None
         return cls(Layer(*values[:_LAYER_FIELDS]), projected, cu_seqlens, given)
 
+    def differentiable(self) -> dict[str, T | None]:
+        """The inputs that `DIFFERENTIABLE` names."""
+        state = self.state or (None,) * len(State._fields)
+        values = *self.layer[: len(PARAMETERS)], self.projected, *state
+        return dict(zip(DIFFERENTIABLE, values, strict=True))
+
 
 class PrefillOutputs(NamedTuple, Generic[T]):
     y: T
@@ -118,6 +124,22 @@ class PrefillOutputs(NamedTuple, Generic[T]):
     ssm: T
     k: T
     v: T
+
+
+class BackwardInputs(NamedTuple, Generic[T]):
+    gradients: PrefillOutputs[T]
+    prefill: PrefillInputs[T]
+
+    @classmethod
+    def unflatten(cls, values: Sequence[Any]) -> BackwardInputs[Any]:
+        """Groups the op's flat arguments."""
+        count = len(PrefillOutputs._fields)
+        return cls(PrefillOutputs(*values[:count]), PrefillInputs.unflatten(values[count:]))
+
+
+PARAMETERS = tuple(name for name, kind in LAYER_SCHEMA.items() if kind.startswith("Tensor"))
+DIFFERENTIABLE = (*PARAMETERS, "projected", *State._fields)
+"""The inputs of a prefill whose gradients the backward op returns. An absent one's is empty."""
 
 
 class StepInputs(NamedTuple, Generic[T]):

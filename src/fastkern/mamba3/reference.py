@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fastkern.mamba3.layer import (
+    DIFFERENTIABLE,
     NORM_EPSILON,
+    PARAMETERS,
+    BackwardInputs,
     Layer,
     PrefillInputs,
     PrefillOutputs,
@@ -130,6 +134,21 @@ def prefill(inputs: PrefillInputs[Tensor]) -> PrefillOutputs[Tensor]:
     lengths = None if inputs.cu_seqlens is None else inputs.cu_seqlens.diff().tolist()
     y, state = mix_packed(inputs.layer, inputs.projected, inputs.state, lengths, chunked_scan)
     return PrefillOutputs(y, *state)
+
+
+def backward(inputs: BackwardInputs[Tensor]) -> tuple[Tensor, ...]:
+    layer, projected, offsets, state = inputs.prefill
+    given = {name: t for name, t in inputs.prefill.differentiable().items() if t is not None}
+
+    def of_tensors(tensors: dict[str, Any]) -> PrefillOutputs[Tensor]:
+        own_layer = layer._replace(**{name: tensors.get(name) for name in PARAMETERS})
+        own_state = state and State(*[tensors[name] for name in State._fields])
+        return prefill(PrefillInputs(own_layer, tensors["projected"], offsets, own_state))
+
+    # Inside an op, autograd itself is switched off.
+    (found,) = torch.func.vjp(of_tensors, given)[1](inputs.gradients)
+    # A gradient may be a view of one that came in.
+    return tuple(found.get(name, projected.new_empty(0)).clone() for name in DIFFERENTIABLE)
 
 
 def _is_live(inputs: SlotInputs[Tensor]) -> Tensor:

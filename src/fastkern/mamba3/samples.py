@@ -51,6 +51,14 @@ def prefill_twice(mixer: Mamba3Mixer, u: Tensor) -> tuple[Tensor, Tensor]:
     return torch.cat([first, second], 1), cache.ssm
 
 
+def prefill_gradient(mixer: Mamba3Mixer, u: Tensor) -> Tensor:
+    """That of `u`, through `prefill_twice`."""
+    u = u.detach().requires_grad_()
+    with torch.enable_grad():
+        y = prefill_twice(mixer, u)[0]
+    return torch.autograd.grad(y, u, y.detach())[0]
+
+
 def step_twice(mixer: Mamba3Mixer, u: Tensor) -> tuple[Tensor, Tensor]:
     """Decodes the first and the last token of `u`."""
     first, cache = mixer.step(u[:, 0], mixer.empty_cache(len(u)))
@@ -66,4 +74,10 @@ register(
     max_sizes=_MAX_SIZES,
     other_sizes=[{"headdim": 128, "expand": 1, "batch": 1}],
 )(prefill_twice)
+register(
+    mixer_and_tokens,
+    prefill_gradient,
+    name="Mamba3Mixer.forward",
+    max_sizes=_MAX_SIZES | {"length": 12, "batch": 1, "ngroups": 1, "d_state": 64},
+)(prefill_gradient)
 register(mixer_and_tokens, step_twice, name="Mamba3Mixer.step", max_sizes=_MAX_SIZES)(step_twice)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastkern.mamba3.checks.layer import check_cache, check_layer
-from fastkern.mamba3.layer import PrefillInputs, PrefillOutputs, cache_dtypes
+from fastkern.mamba3.layer import BackwardInputs, PrefillInputs, PrefillOutputs, cache_dtypes
 from fastkern.runtime import checks
 from fastkern.runtime.checks import Output
 
@@ -37,3 +37,12 @@ def offset_values(inputs: PrefillInputs[Tensor]) -> None:
     offsets, projected = inputs.cu_seqlens, inputs.projected
     if offsets is not None and not (offsets.is_cuda and torch.cuda.is_current_stream_capturing()):
         checks.sequence_lengths("cu_seqlens", offsets, projected.shape[1], projected.device)
+
+
+def backward(inputs: BackwardInputs[Tensor]) -> tuple[Output, ...]:
+    expected = prefill(inputs.prefill)._asdict()
+    for name, gradient in inputs.gradients._asdict().items():
+        checks.check_matches(f"the gradient of {name}", gradient, expected[name])
+    absent = expected["y"]._replace(shape=(0,))
+    given = inputs.prefill.differentiable().values()
+    return tuple(absent if tensor is None else Output.like(tensor) for tensor in given)

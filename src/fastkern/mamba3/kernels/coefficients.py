@@ -12,19 +12,15 @@ from fastkern.runtime.device_functions import release_successor, wait_for_predec
 OWN, LATER = tl.constexpr(0), tl.constexpr(1)
 DECAY_HIGH, DECAY_LOW = tl.constexpr(2), tl.constexpr(3)
 TO_END, SCALARS = tl.constexpr(4), tl.constexpr(5)
+# A token's decay is cut to this, which already leaves nothing of the state.
+MAX_DECAY = tl.constexpr(200.0)
 
 
 @triton.jit
 def angle_tile(
-    keys_ptr: tl.tensor,
-    job: tl.tensor,
-    position: tl.tensor,
-    CONFIG: tl.constexpr,
-    ROWS: tl.constexpr,
+    angles_ptr: tl.tensor, job: tl.tensor, position: tl.tensor, ANGLE_STRIDES: tl.constexpr
 ) -> tl.tensor:
-    """Until a chunk's keys are made, its angles wait in their place."""
-    first_ptr = (keys_ptr + job * (ROWS * 2 * CONFIG.pair_block)).to(tl.pointer_type(tl.int32))
-    return first_ptr + position[:, None] * CONFIG.pair_block
+    return angles_ptr + job * ANGLE_STRIDES.job + position[:, None] * ANGLE_STRIDES.token
 
 
 @triton.jit
@@ -32,13 +28,14 @@ def coefficients_kernel(
     scalars_ptr: tl.tensor,
     decays_ptr: tl.tensor,
     turns_ptr: tl.tensor,
-    keys_ptr: tl.tensor,
+    angles_ptr: tl.tensor,
     projected_ptr: tl.tensor,
     dt_bias_ptr: tl.tensor,
     A_floor: tl.float32,
     batch: tl.tuple,
     CONFIG: tl.constexpr,
     ROWS: tl.constexpr,
+    ANGLE_STRIDES: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
     """One chunk of one head. Angles count from the chunk's start, and `turns` gets their last."""
@@ -61,7 +58,7 @@ def coefficients_kernel(
     turns = terms.turn(token_ptr[:, None], delta[:, None], pair, exists[:, None], CONFIG)
 
     # In fp64, so that weak decay after strong decay survives a subtraction.
-    decay = tl.where(decay > 200, 200.0, decay).to(tl.float64)
+    decay = tl.where(decay > MAX_DECAY, MAX_DECAY, decay).to(tl.float64)
     so_far, total = tl.cumsum(decay, 0), tl.sum(decay)
     tl.store(decays_ptr + job, tl.exp(-total))
     scalars_ptr += job * SCALARS * TOKENS + position
@@ -72,7 +69,7 @@ def coefficients_kernel(
     tl.store(scalars_ptr + TO_END * TOKENS, later * tl.exp((so_far - total).to(tl.float32)))
 
     angles = tl.cumsum(turns, 0)
-    tl.store(angle_tile(keys_ptr, job, position, CONFIG, ROWS) + pair, angles)
+    tl.store(angle_tile(angles_ptr, job, position, ANGLE_STRIDES) + pair, angles)
     last_ptr = turns_ptr + job * CONFIG.angle_block + pair + 0 * position[:, None]
     tl.store(last_ptr, angles, position[:, None] == TOKENS - 1)
 

@@ -33,6 +33,7 @@ def prepare_kernel(
     batch: tl.tuple,
     CONFIG: tl.constexpr,
     ROWS: tl.constexpr,
+    ANGLE_STRIDES: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
     """One chunk of one head, with a row per token and rank, as `scan_kernel` multiplies it.
@@ -54,8 +55,8 @@ def prepare_kernel(
         return
     token_ptr = projected_ptr + first * CONFIG.width + position[:, None] * CONFIG.width
     is_real = (position[:, None] < left) & (rank < CONFIG.rank)
-    is_turned = pair < CONFIG.angle_block
-    angle = tl.load(angle_tile(keys_ptr, job, position, CONFIG, ROWS) + pair, is_turned, other=0)
+    is_turned, angles_ptr = pair < CONFIG.angle_block, keys_ptr.to(tl.pointer_type(tl.int32))
+    angle = tl.load(angle_tile(angles_ptr, job, position, ANGLE_STRIDES) + pair, is_turned, other=0)
     angle += tl.load(starts_ptr + job * CONFIG.angle_block + pair, is_turned, other=0)
     scalars_ptr += job * SCALARS * TOKENS + position
     own, later = tl.load(scalars_ptr + OWN * TOKENS), tl.load(scalars_ptr + LATER * TOKENS)

@@ -24,7 +24,7 @@ def _read_state(state: tl.tensor, q: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _advance(state: tl.tensor, decay: tl.tensor, v: tl.tensor, k: tl.tensor) -> tl.tensor:
+def advance(state: tl.tensor, decay: tl.tensor, v: tl.tensor, k: tl.tensor) -> tl.tensor:
     if k.dtype == tl.float32:
         # Tensor cores round their sums towards zero, which would add up over the chunks.
         return tl.fma(state, decay, terms.dot(tl.trans(v), k, None))
@@ -115,7 +115,7 @@ def scan_kernel(
             v = wide_v.to(q.dtype)
 
         out = terms.dot(tl.trans(v), tl.trans(scores), _read_state(state, q))
-        state = _advance(state, tl.load(decays_ptr + job), v, k)
+        state = advance(state, tl.load(decays_ptr + job), v, k)
         out = tl.trans(out) + skip * wide_v
         if PARTS > 1:
             tl.store(ungated_ptr + (job * ROWS + row) * CONFIG.head_block + channel, out)

@@ -1,6 +1,6 @@
 """Where a sequence's tokens lie, and which slots of scratch memory its chunks take.
 
-`batch` is a `planning.prefill.Sequences`. Whether it is packed is read at run time, so that packed
+`batch` is a `planning.chunks.Sequences`. Whether it is packed is read at run time, so that packed
 and plain prefills share their machine code.
 """
 
@@ -9,10 +9,16 @@ import triton.language as tl
 
 
 @triton.jit
+def _window_chunks(batch: tl.tuple, count: tl.tensor, TOKENS: tl.constexpr) -> tl.tensor:
+    """The chunks in a full window of a sequence with `count` tokens."""
+    return (tl.cdiv(count, TOKENS) + (1 << batch.window_bits) - 1) >> batch.window_bits
+
+
+@triton.jit
 def sequence_bounds(
     batch: tl.tuple, sequence: tl.tensor, TOKENS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Its first token, its token count and its first slot. They are in bounds for any offsets."""
+    """Its window's first token, token count and first slot. They are in bounds for any offsets."""
     is_packed = batch.offset_stride != 0
     offset_ptr = batch.offsets_ptr + sequence.to(tl.int64) * batch.offset_stride
     start = tl.load(offset_ptr, is_packed, other=0)
@@ -20,8 +26,10 @@ def sequence_bounds(
     start = tl.minimum(tl.maximum(start, 0), batch.length)
     end = tl.minimum(tl.maximum(end, start), batch.length)
     first = tl.where(is_packed, start.to(tl.int64), sequence.to(tl.int64) * batch.length)
-    slot = tl.where(is_packed, start // TOKENS + sequence, sequence * tl.cdiv(batch.length, TOKENS))
-    return first, end - start, slot
+    chunks = _window_chunks(batch, end - start, TOKENS)
+    slot = tl.where(is_packed, (start // TOKENS >> batch.window_bits) + sequence, sequence * chunks)
+    done = tl.minimum(batch.window * chunks * TOKENS, end - start)
+    return first + done, tl.minimum(chunks * TOKENS, end - start - done), slot
 
 
 @triton.jit
@@ -30,7 +38,7 @@ def locate_chunk(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """A slot's sequence, its first token, and the tokens left from there: at most 0 if unused."""
     is_packed = batch.offset_stride != 0
-    sequence = tl.where(is_packed, 0, slot // tl.cdiv(batch.length, TOKENS))
+    sequence = tl.where(is_packed, 0, slot // _window_chunks(batch, batch.length, TOKENS))
     last = tl.where(is_packed, batch.sequences - 1, sequence)
     while sequence < last:
         middle = (sequence + last + 1) // 2

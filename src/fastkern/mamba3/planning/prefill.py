@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,23 +15,20 @@ from fastkern.mamba3.planning.arguments import (
     parameter_pointers,
     state_pointers,
 )
-from fastkern.runtime.indexing import cdiv
-from fastkern.runtime.plan import Gpu, Operand, Plan, Pointer, scratch
+from fastkern.mamba3.planning.chunks import (
+    BLACKWELL,
+    AngleStrides,
+    Scratch,
+    Sequences,
+    as_arguments,
+    coefficient_buffers,
+    coefficient_launches,
+)
+from fastkern.runtime.plan import Gpu, Launch, Operand, Plan, Pointer
 
-_SCALARS, _PREPARE_WARPS = 5, 8
-_BLACKWELL = 100
-
-
-class Sequences(NamedTuple):
-    """A prefill's batch, as its kernels take it."""
-
-    offsets_ptr: Pointer
-    """`cu_seqlens` as int32. Offsets fit 31 bits, so an int64's low word is enough."""
-    offset_stride: int
-    """In int32s. Without packing it is 0, and `offsets_ptr` is an unread stand-in."""
-    sequences: int
-    length: int
-    """Of each sequence, or of all together if they are packed."""
+_PREPARE_WARPS = 8
+_MAX_SCRATCH, _SMALL_SCRATCH_BYTES = 3, 2**27
+"""A prefill runs in windows above this multiple of `projected`, unless it needs little anyway."""
 
 
 class Chunking(NamedTuple):
@@ -52,7 +50,7 @@ def chunking(gpu: Gpu, config: Config, dtype: torch.dtype) -> Chunking:
         rows, channels = min(rows, 32), min(channels, 32)
     stage_bytes = itemsize * rows * (4 * config.pair_block + rows + 2 * channels)
     stages = min(max(gpu.shared_bytes // stage_bytes - itemsize // 2, 1), 3)
-    if gpu.arch >= _BLACKWELL:
+    if gpu.arch >= BLACKWELL:
         # There Triton miscompiles a pipelined loop whose accumulator is rescaled and also feeds
         # another dot, as the scan's state does: github.com/triton-lang/triton/pull/10993.
         stages = 1
@@ -62,68 +60,106 @@ def chunking(gpu: Gpu, config: Config, dtype: torch.dtype) -> Chunking:
     return Chunking(rows, channels, stages, 4 if config.pair_block <= 64 else 8)
 
 
-def coefficient_warps(config: Config, tokens: int) -> int:
-    return min(max(tokens * config.angle_block // 512, 1), 8)
+def _buffers(
+    memory: Scratch, config: Config, tiles: Chunking, batch: Sequences, dtype: torch.dtype
+) -> dict[str, Pointer]:
+    tokens, is_shared = tiles.rows // config.rank_block, tiles.channels < config.head_block
+    jobs = batch.slots(tokens) * config.heads
+    keys = memory.take(jobs * tiles.rows * 2 * config.pair_block, dtype)
+    return {
+        "keys": keys,
+        # Until a chunk's keys are made, its angles wait in their place.
+        "angles": keys._replace(dtype=torch.int32),
+        "queries": memory.take(jobs * tiles.rows * 2 * config.pair_block, dtype),
+        "scores": memory.take(jobs * tiles.rows**2, dtype),
+        "ungated": memory.take(jobs * tiles.rows * config.head_block * is_shared),
+        **coefficient_buffers(memory, config, jobs, tokens),
+    }
+
+
+def _spare_state(memory: Scratch, like: State[Operand]) -> State[Pointer]:
+    return State(*[memory.take(math.prod(each.shape), each.dtype) for each in like])
+
+
+def _in_windows(
+    config: Config, tiles: Chunking, batch: Sequences, projected: Operand, new: State[Operand]
+) -> Sequences:
+    """Cuts the sequences while that saves much scratch memory. MIMO's grows with its rank."""
+
+    def scratch_bytes(windowed: Sequences) -> int:
+        memory = Scratch()
+        _buffers(memory, config, tiles, windowed, projected.dtype)
+        if windowed.window_bits:
+            _spare_state(memory, new)
+        return memory.bytes
+
+    projected_bytes = math.prod(projected.shape) * projected.dtype.itemsize
+    while scratch_bytes(batch) > max(_MAX_SCRATCH * projected_bytes, _SMALL_SCRATCH_BYTES):
+        halved = batch._replace(window_bits=batch.window_bits + 1)
+        if scratch_bytes(halved) > 0.75 * scratch_bytes(batch):
+            break
+        batch = halved
+    return batch
+
+
+def _scan(config: Config, tiles: Chunking, values: dict[str, Any], has_state: bool) -> Launch:
+    """Only the scan has a variant for a state: deciding at run time costs its loop registers."""
+    from fastkern.mamba3.kernels.scan import scan_kernel
+
+    if not has_state:
+        values = values | dict.fromkeys(("ssm_ptr", "k_ptr", "v_ptr"))
+    programs = values["batch"].sequences * config.heads * config.head_block // tiles.channels
+    return launch(scan_kernel, programs, tiles.scan_warps, values)
+
+
+def _one_window(config: Config, tiles: Chunking, values: dict[str, Any]) -> list[Launch]:
+    from fastkern.mamba3.kernels import gate, prepare
+
+    tokens = tiles.rows // config.rank_block
+    jobs = values["batch"].slots(tokens) * config.heads
+    launches = [
+        *coefficient_launches(config, jobs, tokens, values),
+        launch(prepare.prepare_kernel, jobs, _PREPARE_WARPS, values),
+        _scan(config, tiles, values, bool(values["has_state"])),
+    ]
+    if tiles.channels < config.head_block:
+        launches.append(launch(gate.gate_kernel, jobs, 4, values))
+    return launches
 
 
 def prefill(gpu: Gpu, out: PrefillOutputs[Operand], inputs: PrefillInputs[Operand]) -> Plan:
-    from fastkern.mamba3.kernels import coefficients, gate, prepare, scan
-
-    config, dtype = Config.of(inputs.layer), inputs.projected.dtype
-    rows, channels, stages, scan_warps = chunking(gpu, config, dtype)
-    parts, tokens = config.head_block // channels, rows // config.rank_block
-    sequences, length = out.ssm.shape[0], inputs.projected.shape[1]
-    offsets = inputs.cu_seqlens
-    slots = sequences * cdiv(length, tokens) if offsets is None else length // tokens + sequences
-
-    new = State(out.angle, out.ssm, out.k, out.v)
-    # Without a state, the new one lends its pointers. They are not read.
-    pointers = state_pointers(inputs.state or new)
-    pointers |= {f"new_{name}": aligned(operand) for name, operand in new._asdict().items()}
+    config, dtype, memory = Config.of(inputs.layer), inputs.projected.dtype, Scratch()
+    tiles, new = chunking(gpu, config, dtype), State(out.angle, out.ssm, out.k, out.v)
+    batch = Sequences.of(inputs.projected, inputs.cu_seqlens, memory)
+    batch = _in_windows(config, tiles, batch, inputs.projected, new)
+    pointers = parameter_pointers(inputs.layer) | _buffers(memory, config, tiles, batch, dtype)
     pointers |= {"out": aligned(out.y), "projected": aligned(inputs.projected)}
-    scratch_bytes = 0
-    for name, count, kind in (
-        ("queries", 2 * rows * config.pair_block, dtype),
-        ("keys", 2 * rows * config.pair_block, dtype),
-        ("scores", rows * rows, dtype),
-        ("ungated", rows * config.head_block * (parts > 1), torch.float32),
-        ("turns", config.angle_block, torch.int32),
-        ("starts", config.angle_block, torch.int32),
-        ("scalars", _SCALARS * tokens, torch.float32),
-        ("decays", 1, torch.float32),
-    ):
-        pointers[name] = scratch(kind, scratch_bytes)
-        scratch_bytes += 128 * cdiv(slots * config.heads * count * kind.itemsize, 128)
-
-    if offsets is None:
-        batch = Sequences(pointers["turns"], 0, sequences, length)
-    else:
-        words = offsets._replace(dtype=torch.int32).pointer()
-        batch = Sequences(words, offsets.dtype.itemsize // 4, sequences, length)
-    named = parameter_pointers(inputs.layer) | pointers
-    values = {f"{name}_ptr": pointer for name, pointer in named.items()} | {
+    key_words = tiles.rows * 2 * config.pair_block * dtype.itemsize // 4
+    values = as_arguments(pointers) | {
         "A_floor": inputs.layer.A_floor,
-        "batch": batch,
-        "has_state": int(inputs.state is not None),
         "CONFIG": config,
-        "ROWS": rows,
-        "CHANNELS": channels,
-        "STAGES": stages,
+        "ROWS": tiles.rows,
+        "ANGLE_STRIDES": AngleStrides(key_words, config.pair_block),
+        "CHANNELS": tiles.channels,
+        "STAGES": tiles.stages,
         "ARCH": gpu.arch,
     }
-    chunks, heads = slots * config.heads, sequences * config.heads
-    # Only the scan has a variant for this: deciding at run time costs its loop registers.
-    stateless = values | dict.fromkeys(("ssm_ptr", "k_ptr", "v_ptr"))
-    this_scan, other_scan = (
-        launch(scan.scan_kernel, heads * parts, scan_warps, each)
-        for each in ((stateless, values) if inputs.state is None else (values, stateless))
-    )
-    launches = [
-        launch(coefficients.coefficients_kernel, chunks, coefficient_warps(config, tokens), values),
-        launch(coefficients.turns_kernel, heads, 4, values),
-        launch(prepare.prepare_kernel, chunks, _PREPARE_WARPS, values),
-        this_scan,
-    ]
-    if parts > 1:
-        launches.append(launch(gate.gate_kernel, chunks, 4, values))
-    return Plan(launches, [other_scan], scratch_bytes)
+
+    # Each window continues from the last one's cache. Two take turns, so that `new` is the last.
+    final, windows = State(*map(aligned, new)), 2**batch.window_bits
+    caches = [_spare_state(memory, new), final] * (windows // 2) if windows > 1 else [final]
+    # Without a state, the new one lends its pointers. They are not read.
+    old, launches = state_pointers(inputs.state or new), []
+    for window, cache in enumerate(caches):
+        written = {f"new_{name}": pointer for name, pointer in cache._asdict().items()}
+        values |= as_arguments(old | written) | {
+            "batch": batch._replace(window=window),
+            "has_state": int(window > 0 or inputs.state is not None),
+        }
+        launches += _one_window(config, tiles, values)
+        old = {
+            name: getattr(cache, name)._replace(alignment=usual.alignment)
+            for name, usual in state_pointers(new).items()
+        }
+    other_scan = _scan(config, tiles, values, not values["has_state"])
+    return Plan(launches, [other_scan], memory.bytes)
