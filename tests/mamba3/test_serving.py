@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from benchmarks.simulators.machine_code import only_planning
 from fastkern.mamba3 import Mamba3Cache, Mamba3Mixer, ops
@@ -54,6 +55,23 @@ def test_a_batch_with_its_own_projections(backend_device, config, batch, dtype):
     exact, state = truth(mixer, u)
     for token in (u[:, 2], u[:, 2].T.contiguous().T):
         assert_result(mixer.step(token, prefilled(mixer, u[:, :2])), (exact[:, 2], state))
+        for linear in (mixer.in_proj, mixer.out_proj):
+            linear.weight.data = linear.weight.T.contiguous().T
+
+
+def test_a_weight_with_a_product_of_its_own_keeps_it(device):
+    class Doubling(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            if function is F.linear:
+                return 2 * F.linear(args[0], args[1].as_subclass(torch.Tensor))
+            return super().__torch_function__(function, types, args, kwargs)
+
+    mixer = make(SISO, device)
+    u = tokens(mixer, 9, 1)
+    exact = truth(mixer, u)[0]
+    mixer.out_proj.weight = torch.nn.Parameter(mixer.out_proj.weight.data.as_subclass(Doubling))
+    assert_near(mixer.step(u, mixer.empty_cache(9))[0], 2 * exact, 1e-5)
 
 
 @pytest.mark.gpu

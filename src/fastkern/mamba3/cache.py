@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastkern.mamba3.layer import State
+
 Rows = int | slice | Sequence[int] | Tensor
 
 
@@ -92,6 +94,15 @@ class Mamba3Cache:
         # On the CPU, a row that does not exist raises instead of ending the CUDA context.
         chosen = torch.arange(len(self.ssm))[rows.cpu() if isinstance(rows, Tensor) else rows]
         return chosen.reshape(-1)
+
+
+def state_of(cache: Mamba3Cache) -> State[Tensor]:
+    return State(cache.angle, cache.ssm, cache.k, cache.v)
+
+
+def leave_graph(cache: Mamba3Cache) -> None:
+    """Replaces tensors that a prefill's backward pass needs, before they are overwritten."""
+    cache.angle, cache.ssm, cache.k, cache.v = [t.detach() for t in state_of(cache.clone())]
 
 
 torch.export.register_dataclass(Mamba3Cache, serialized_type_name="fastkern.mamba3.Mamba3Cache")

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fastkern.mamba3 import settings
 from fastkern.mamba3.cache import Mamba3Cache
+from fastkern.mamba3.checks import calls
 from fastkern.mamba3.modules import Mamba3Mixer
 from fastkern.runtime.checks import as_count
 
@@ -174,8 +175,8 @@ class Mamba3(Mamba3Mixer):
                 f"seqlen_offset is {inference_params.seqlen_offset}, got {list(stored)}"
             )
         else:
-            shape = self._checked_shape("u", u)
-            rows = shape[0] if cu_seqlens is None else len(cu_seqlens) - 1
+            shape = calls.checked_shape(self, "u", u)
+            rows = shape[0] if cu_seqlens is None else calls.prefill_rows(self, u, cu_seqlens)
             cache = _first_rows(stored[self.layer_idx], rows)
             if cu_seqlens is None and (len(shape) == 2 or shape[1] == 1):
                 return super().step(u, cache)[0]

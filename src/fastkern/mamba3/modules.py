@@ -13,23 +13,13 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from fastkern.mamba3 import ops, settings, upstream
-from fastkern.mamba3.cache import Mamba3Cache
-from fastkern.mamba3.checks.layer import cached_dtype, check_cache
-from fastkern.mamba3.checks.slots import check_slots, pool_rows
+from fastkern.mamba3.cache import Mamba3Cache, leave_graph, state_of
+from fastkern.mamba3.checks import calls
 from fastkern.mamba3.layer import NORM_EPSILON, Layer, State, cache_dtypes
 from fastkern.mamba3.parameters import MixerParameters, StepSizes
 from fastkern.mamba3.planning.projection import BATCH_CLASSES, MAX_BATCH
 from fastkern.mamba3.submodules import norm_weight, plain_weight, project, weight_of
-from fastkern.runtime import autocast
-from fastkern.runtime.checks import (
-    FLOATS,
-    as_count,
-    check_device,
-    check_dtype,
-    check_is_tensor,
-    check_offsets,
-    check_shape,
-)
+from fastkern.runtime.checks import as_count, check_is_tensor, check_shape
 from fastkern.runtime.torch_compat import (
     has_global_hooks,
     has_hooks,
@@ -172,25 +162,17 @@ class Mamba3Mixer(MixerParameters):
         """
         if seq_idx is not None or inference_params is not None:
             upstream.check_forward_keywords(cu_seqlens, inference_params)
-        shape = self._checked_shape("u", u)
-        if len(shape) != 3 or shape[1] == 0 or (cu_seqlens is not None and shape[0] != 1):
-            batch = "batch" if cu_seqlens is None else "1"
-            wanted = f"({batch}, length of 1 or more, {self.d_model})"
-            raise ValueError(f"u must have shape {wanted}, got {tuple(shape)}")
-        rows = shape[0]
-        if cu_seqlens is not None:
-            check_offsets("cu_seqlens", cu_seqlens, u.device)
-            rows = cu_seqlens.shape[0] - 1
+        rows = calls.prefill_rows(self, u, cu_seqlens)
         if slots is None:
             return self._prefill(u, cache, cu_seqlens, rows)
-        pool = _as_cache(cache)
-        pooled = self._check_cache(pool, rows, u, slots, padding_slot)
+        pool = calls.as_cache(cache)
+        pooled = calls.checked_state(self.sizes, pool, rows, u, slots, padding_slot)
         start = Mamba3Cache(*ops.READ_SLOTS(slots, padding_slot, *pooled))
         y, new = self._prefill(u, start, cu_seqlens, rows)
         if pool.ssm.requires_grad:
-            _leave_graph(pool)
-        values = [t.detach().to(old.dtype) for t, old in zip(_state_of(new), pooled, strict=True)]
-        ops.WRITE_SLOTS(slots, padding_slot, *_state_of(pool), *values)
+            leave_graph(pool)
+        values = [t.detach().to(old.dtype) for t, old in zip(state_of(new), pooled, strict=True)]
+        ops.WRITE_SLOTS(slots, padding_slot, *state_of(pool), *values)
         return y, pool
 
     def step(
@@ -247,7 +229,7 @@ class Mamba3Mixer(MixerParameters):
             length: The numbers of tokens to expect. Every length uses the same kernels.
         """
         like, layer = weight_of(self.B_norm), self._layer()
-        projected = like.new_zeros((1, 1, self.sizes.width), dtype=_computed_in(like))
+        projected = like.new_zeros((1, 1, self.sizes.width), dtype=calls.computed_in(like))
         ops.PREFILL(*layer, projected, None, *_NO_STATE)
         first_slots = functools.partial(torch.arange, device=like.device)
 
@@ -270,7 +252,7 @@ class Mamba3Mixer(MixerParameters):
     def _prefill(
         self, u: Tensor, cache: Mamba3Cache | None, cu_seqlens: Tensor | None, rows: int
     ) -> tuple[Tensor, Mamba3Cache]:
-        state = None if cache is None else self._state_to_continue(cache, rows, u)
+        state = None if cache is None else calls.state_to_continue(self.sizes, cache, rows, u)
         modules = modules_of(self)
         y, *new = self._mix(project(modules["in_proj"], u), cu_seqlens, state)
         return project(modules["out_proj"], y), Mamba3Cache(*new)
@@ -280,9 +262,9 @@ class Mamba3Mixer(MixerParameters):
     ) -> tuple[Tensor, Mamba3Cache]:
         if has_hooks(self) and self.D.is_meta:
             return self._step_offloaded(token, cache, slots, padding_slot)
-        rows = self._checked_rows(token, cache)
+        rows = calls.step_rows(self, token, cache)
         if getattr(cache.ssm, "requires_grad", False):
-            _leave_graph(cache)
+            leave_graph(cache)
         state = cache.angle, cache.ssm, cache.k, cache.v
         op, indexing = (ops.STEP, ()) if slots is None else (ops.STEP_SLOTS, (slots, padding_slot))
         is_traced = is_dynamo_compiling()
@@ -290,7 +272,7 @@ class Mamba3Mixer(MixerParameters):
         is_few = _is_few(rows) if is_traced or type(rows) is not int else rows <= MAX_BATCH
         if is_few and (weights := self._fusable_weights()):
             return call(None, *self._layer(), token, *weights, *state, *indexing), cache
-        self._check_cache(cache, rows, token, slots, padding_slot)
+        calls.checked_state(self.sizes, cache, rows, token, slots, padding_slot)
         modules = modules_of(self)
         projected = project(modules["in_proj"], token)
         y = call(None, *self._layer(), projected, None, None, *state, *indexing)
@@ -303,8 +285,8 @@ class Mamba3Mixer(MixerParameters):
         check_is_tensor("token", token)
         if token.ndim > 2:
             check_shape("token", token, (len(token), 1, self.d_model))
-        if _as_cache(cache).ssm.requires_grad:
-            _leave_graph(cache)
+        if calls.as_cache(cache).ssm.requires_grad:
+            leave_graph(cache)
         u = token.unsqueeze(1) if token.ndim == 2 else token
         y, new = self(u, cache, slots=slots, padding_slot=padding_slot)
         if slots is None:
@@ -350,71 +332,14 @@ class Mamba3Mixer(MixerParameters):
     def _zeroed_state(
         self, batch: int, like: Tensor, dtype: torch.dtype | None = None
     ) -> State[Tensor]:
-        dtypes = cache_dtypes(dtype or _computed_in(like))
+        dtypes = cache_dtypes(dtype or calls.computed_in(like))
         kinds = zip(self.sizes.cache_shapes(batch), dtypes, strict=True)
         return State(*[like.new_zeros(shape, dtype=own) for shape, own in kinds])
-
-    def _checked_shape(self, name: str, tokens: Tensor) -> torch.Size:
-        if type(tokens) is not Tensor:
-            check_is_tensor(name, tokens)
-        shape = tokens.shape
-        if len(shape) < 2 or shape[-1] != self.d_model:
-            wanted = f"(batch, ..., {self.d_model})"
-            raise ValueError(f"{name} must have shape {wanted}, got {tuple(shape)}")
-        like = weight_of(modules_of(self)["B_norm"])
-        if tokens.dtype != like.dtype or tokens.device != like.device:
-            # An offloaded norm's weight is away until the norm is called.
-            device = self.D.device if like.is_meta else like.device
-            if _computed_in(tokens) != _computed_in(like, device):
-                check_dtype(name, tokens, [like.dtype])
-            check_device(name, tokens, device)
-        return shape
-
-    def _checked_rows(self, token: Tensor, cache: Mamba3Cache) -> int:
-        shape = self._checked_shape("token", token)
-        if len(shape) > 2 and (len(shape) > 3 or shape[1] != 1):
-            wanted = f"(batch, {self.d_model}) or (batch, 1, {self.d_model})"
-            raise ValueError(f"token must have shape {wanted}, got {tuple(shape)}")
-        _as_cache(cache)
-        return shape[0]
-
-    def _check_cache(
-        self,
-        cache: Mamba3Cache,
-        rows: int,
-        tokens: Tensor,
-        slots: Tensor | None = None,
-        padding_slot: int = -1,
-    ) -> State[Tensor]:
-        state, dtype = _state_of(_as_cache(cache)), _computed_in(tokens)
-        if is_any_autocast_enabled() and autocast.is_enabled(tokens.device):
-            dtype = cached_dtype(state, dtype)
-        if slots is not None:
-            check_slots(slots, padding_slot, rows, tokens.device)
-            rows = pool_rows(state)
-        check_cache(state, self.sizes, rows, dtype, tokens.device)
-        return state
-
-    def _state_to_continue(self, cache: Mamba3Cache, rows: int, tokens: Tensor) -> State[Tensor]:
-        """The cache's tensors, checked, and in the dtype that the tokens are computed in."""
-        state, dtype = self._check_cache(cache, rows, tokens), _computed_in(tokens)
-        if state.k.dtype == dtype:
-            return state
-        return State(state.angle, state.ssm, state.k.to(dtype), state.v.to(dtype))
 
     def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
         if self._warns_on_load:
             warnings.warn(settings.UNKNOWN_ACTIVATION, stacklevel=2)
         super()._load_from_state_dict(*arguments, **options)
-
-
-def _state_of(cache: Mamba3Cache) -> State[Tensor]:
-    return State(cache.angle, cache.ssm, cache.k, cache.v)
-
-
-def _leave_graph(cache: Mamba3Cache) -> None:
-    """Replaces tensors that a prefill's backward pass needs, before they are overwritten."""
-    cache.angle, cache.ssm, cache.k, cache.v = [t.detach() for t in _state_of(cache.clone())]
 
 
 def _is_few(rows: Any) -> bool:
@@ -424,18 +349,3 @@ def _is_few(rows: Any) -> bool:
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
     return statically_known_true(rows <= MAX_BATCH)
-
-
-def _as_cache(cache: object) -> Mamba3Cache:
-    if not isinstance(cache, Mamba3Cache):
-        raise TypeError(f"cache must be a Mamba3Cache, got {type(cache).__name__}")
-    return cache
-
-
-def _computed_in(tensor: Tensor, device: torch.device | None = None) -> torch.dtype:
-    """The dtype that a linear layer gives for it, on its own device or the given one."""
-    if is_any_autocast_enabled() and tensor.dtype in FLOATS:
-        device = device or tensor.device
-        if autocast.is_enabled(device):
-            return torch.get_autocast_dtype(device.type)
-    return tensor.dtype

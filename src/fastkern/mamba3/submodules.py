@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fastkern.runtime.routing import PLAIN_TYPES
 from fastkern.runtime.torch_compat import has_global_hooks, has_hooks, parameters_of
 
 # A power of two that fits fp16, and whose square swamps the norm's epsilon.
@@ -37,7 +38,9 @@ def plain_weight(linear: Any) -> Any:
     if parameters.get("bias", True) is not None:
         return None
     weight = parameters.get("weight")
-    return linear.weight if weight is None else weight
+    weight = linear.weight if weight is None else weight
+    # A subclass, such as a quantised or sharded weight, has a product of its own.
+    return weight if type(weight) in PLAIN_TYPES or torch.compiler.is_exporting() else None
 
 
 def project(linear: Any, x: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fastkern.mamba3 import reference
 from fastkern.mamba3.cache import Mamba3Cache
+from fastkern.mamba3.checks import calls
 from fastkern.mamba3.layer import Layer, State
 from fastkern.mamba3.modules import Mamba3Mixer
 from fastkern.mamba3.neuron.scan import check_tiles, nki_scan
@@ -146,7 +147,8 @@ class NeuronMamba3Mixer(Mamba3Mixer):
         if not _is_on_neuron(token):
             return super()._step(token, cache, slots, padding_slot)
         _refuse_slots(slots)
-        state = self._state_to_continue(cache, self._checked_rows(token, cache), token)
+        rows = calls.step_rows(self, token, cache)
+        state = calls.state_to_continue(self.sizes, cache, rows, token)
         projected = self.in_proj(token).view(-1, 1, self.sizes.width)
         # One token has no chunks to carry a state across.
         y, new = reference.mix_packed(Layer(*self._layer()), projected, state, None, chunked_scan)

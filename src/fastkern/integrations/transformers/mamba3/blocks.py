@@ -67,7 +67,7 @@ class Mamba3Block(GradientCheckpointingLayer):
     def __init__(self, config: Mamba3Config, layer_idx: int) -> None:
         super().__init__()
         self.layer_idx, self.residual_in_fp32 = layer_idx, config.residual_in_fp32
-        options = {"a_activation": "heavy_tail"} | (config.ssm_cfg or {})
+        options: dict[str, Any] = {"a_activation": "heavy_tail"} | (config.ssm_cfg or {})
         options.pop("layer", None)
         self.norm = make_norm(config)
         self.mixer = Mamba3Mixer(config.d_model, **options)
