@@ -138,7 +138,7 @@ class Mamba3(Mamba3Mixer):
         cu_seqlens: Tensor | None = None,
         inference_params: InferenceParams | None = None,
     ) -> Tensor:
-        """Mixes sequences. It has first derivatives, except for a step.
+        """Mixes sequences. It is differentiable, except for a step.
 
         Args:
             u: `(batch, length, d_model)` in the layer's dtype, with a length of 1 or more.
