@@ -35,7 +35,7 @@ class Gpu(suite.Recorded):
 class GpuProduct(suite.Recorded):
     """A quantised layer on a GPU, with its weights out of L2."""
 
-    params = (cases.GPU_PRODUCTS,)
+    params = (cases.GPU_PRODUCTS + cases.TRACKED_GRID_PRODUCTS,)
     case, venue = staticmethod(cases.named), measuring.GPU
 
     def setup(self, cache: suite.Cache, *key: str) -> None:

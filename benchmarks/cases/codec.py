@@ -1,6 +1,7 @@
 """The weight codec: its cases.
 
 A case is named by its op and its size. That of a product is tokens x inputs x outputs.
+With `grid`, its weight lies on the byte grid, as the encoder's do.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ from benchmarks.harness.case import (
     Calls,
     Case,
     Inputs,
+    Unsupported,
     choose,
     find_op,
 )
@@ -43,6 +45,26 @@ GPU_PRODUCTS = tuple(
     for tokens in (1, 32, 2048)
     for bits in BITS
 )
+_GRID_PRODUCT = "QuantizedLinear {}x{} {}bit grid bf16"
+_GRID_LAYERS = ("4096x14336", "14336x4096", "4096x4096", "4096x1024", "11008x5000")
+_GRID_TOKENS = (1, 2, 8, 16, 32, 64, 128, 256, 2048)
+GRID_PRODUCTS = tuple(
+    _GRID_PRODUCT.format(tokens, layer, bits)
+    for layer in _GRID_LAYERS
+    for bits in BITS
+    for tokens in _GRID_TOKENS
+)
+# The smallest and the largest tile, split columns, many tokens, and a weight in slabs.
+TRACKED_GRID_PRODUCTS = tuple(
+    _GRID_PRODUCT.format(tokens, layer, 4)
+    for tokens, layer in [
+        (8, "4096x14336"),
+        (64, "4096x14336"),
+        (16, "14336x4096"),
+        (256, "14336x4096"),
+        (2048, "4096x14336"),
+    ]
+)
 GPU_ENCODINGS = tuple(f"encode 1024x2048 {bits}bit" for bits in BITS)
 CPU_KERNELS = (
     *(f"decode 32768 {bits}bit" for bits in BITS),
@@ -54,12 +76,14 @@ CPU_ENCODINGS = tuple(f"encode 128x2048 {bits}bit" for bits in BITS)
 SIMULATED = (
     *CPU_KERNELS[:4],
     *(f"QuantizedLinear {tokens}x2048x16 4bit" for tokens in (1, 32, 128)),
+    _GRID_PRODUCT.format(13, "2048x16", 4),
 )
 COMPILED_CASES = (
     *CPU_KERNELS[:3],
     *GPU_KERNELS[3:],
     *(name for name in GPU_PRODUCTS if " 1x" in name),
     *(f"QuantizedLinear 128x8192x16 {bits}bit" for bits in BITS),
+    TRACKED_GRID_PRODUCTS[0],
 )
 
 
@@ -69,7 +93,7 @@ class _Codec(Case):
 
     @property
     def bits(self) -> int:
-        return int(self.variant.removesuffix("bit"))
+        return int(self.variant.split()[0].removesuffix("bit"))
 
     def packed(self, device: torch.device, rows: int, columns: int) -> Inputs:
         generator = torch.Generator(device).manual_seed(0)
@@ -166,6 +190,24 @@ class Product(_Kernel):
         return super().peers() | {codec_peers.DENSE: codec_peers.dense}
 
 
+class GridProduct(Product):
+    """Beside what a user would pick instead: dense weights, or another low-bit kernel."""
+
+    def packed(self, device: torch.device, rows: int, columns: int) -> Inputs:
+        return codec_truth.on_grid(super().packed(device, rows, columns))
+
+    def eager(self, inputs: Inputs) -> Calls:
+        raise Unsupported
+
+    def peers(self) -> dict[str, Binder]:
+        return {
+            codec_peers.DENSE: codec_peers.dense,
+            codec_peers.HUMMING: functools.partial(codec_peers.humming, rotates=False),
+            codec_peers.HUMMING_ROTATED: functools.partial(codec_peers.humming, rotates=True),
+            codec_peers.INT4: codec_peers.int4,
+        }
+
+
 class Encoding(_Codec):
     """Of unit Gaussian weights. PyTorch has no counterpart."""
 
@@ -205,9 +247,14 @@ class Encoding(_Codec):
 
 
 def named(name: str) -> Case:
+    if "grid" in name.split():
+        return GridProduct(name)
     return (Decoding, Transform, Product, Encoding)[OPS.index(name.split()[0])](name)
 
 
 def compare_cases(full: bool, on_gpu: bool, *filters: Any) -> Sequence[Case]:
-    names = GPU_KERNELS + GPU_PRODUCTS + GPU_ENCODINGS if on_gpu else CPU_KERNELS + CPU_ENCODINGS
-    return choose(map(named, names + ("encode 8192x8192 4bit",) * (full and on_gpu)), *filters)
+    if not on_gpu:
+        return choose(map(named, CPU_KERNELS + CPU_ENCODINGS), *filters)
+    on_grid = [name for name in GRID_PRODUCTS if full or f"x{_GRID_LAYERS[0]} 4bit" in name]
+    names = [*GPU_KERNELS, *GPU_PRODUCTS, *on_grid, *GPU_ENCODINGS]
+    return choose(map(named, names + ["encode 8192x8192 4bit"] * full), *filters)
