@@ -9,18 +9,20 @@ from fastkern.codec.experts.ops import GROUPED_LINEAR
 from fastkern.codec.experts.stacking import stack
 from tests.backends import BACKENDS, ops_interpreted
 from tests.codec.support import assert_close, packed
-from tests.machine_code import GPUS, H100, check_plan, planned
+from tests.machine_code import GPUS, check_plan, every_gpu, planned
 
 every_backend = pytest.mark.parametrize("backend", BACKENDS)
 slow = pytest.mark.slow
 
 
 class Problem:
-    def __init__(self, count, rows, columns, stages=4, backend="portable"):
+    def __init__(self, count, rows, columns, stages=4, backend="portable", on_grid=False):
         self.device, self.backend, self.rows = "cuda" if backend == "cuda" else "cpu", backend, rows
         self.generator = torch.Generator().manual_seed(0)
         weights = [packed(rows, columns, stages, self.device, seed) for seed in range(count)]
         shared = {"codebooks": weights[0].codebooks, "signs": weights[0].signs}
+        if on_grid:
+            shared["codebooks"] = codec_truth.on_grid(weights[0])[0]
         self.weights = [weight._replace(**shared) for weight in weights]
 
     @property
@@ -71,8 +73,9 @@ class Problem:
         pytest.param(131, 8, 32, 4, 20, 3, torch.bfloat16, marks=slow),
     ],
 )
-def test_shapes(backend, count, rows, columns, stages, tokens, repeats, dtype):
-    problem = Problem(count, rows, columns, stages, backend)
+@pytest.mark.parametrize("on_grid", [True, False])
+def test_shapes(backend, count, rows, columns, stages, tokens, repeats, dtype, on_grid):
+    problem = Problem(count, rows, columns, stages, backend, on_grid)
     x, bias = problem.normal(tokens, columns, dtype=dtype), problem.normal(count, rows, dtype=dtype)
     problem.check(x, bias, problem.index(tokens * repeats))
 
@@ -188,7 +191,7 @@ def test_plans_fit_the_shared_memory_of_every_gpu(arch):
 
 
 @slow
-@pytest.mark.parametrize("gpu", [GPUS[80], H100, GPUS[120]], ids=lambda gpu: f"sm_{gpu.arch}")
+@every_gpu
 @pytest.mark.parametrize(("pairs", "transposed"), [(8, False), (2**16, False), (8, True)])
 def test_the_kernels_compile_and_fit(gpu, pairs, transposed):
     check_plan(GROUPED_LINEAR, gpu, *unread_inputs(16, 1536, 2048, pairs, transposed))
@@ -198,7 +201,7 @@ def test_the_kernels_compile_and_fit(gpu, pairs, transposed):
 @pytest.mark.parametrize("tokens", [1, 8, 512, 4096])
 @pytest.mark.parametrize(("rows", "columns"), [(1536, 2048), (2048, 768)])
 def test_a_real_layer(tokens, rows, columns):
-    problem = Problem(128, rows, columns, 4, "cuda")
+    problem = Problem(128, rows, columns, 4, "cuda", on_grid=True)
     problem.check(
         problem.normal(tokens, columns, dtype=torch.bfloat16), None, problem.index(8 * tokens)
     )

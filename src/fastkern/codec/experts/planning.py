@@ -8,15 +8,15 @@ multiplied densely. No launch depends on the routing, so the host never waits.
 from __future__ import annotations
 
 import math
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from fastkern.codec.experts.stacking import padded_rows
-from fastkern.codec.format import D_SUB, GROUP, ROW_MULTIPLE
+from fastkern.codec.format import ROW_MULTIPLE
 from fastkern.codec.planning import dequantize
-from fastkern.codec.planning.weights import KERNELS, SharedCodebooks, Weight
+from fastkern.codec.planning.products import Product, Rotated, rotation
+from fastkern.codec.planning.weights import KERNELS, Weight
 from fastkern.runtime.indexing import cdiv, next_power_of_2
 from fastkern.runtime.plan import SCRATCH_SLOT, Gpu, Launch, Operand, Plan, Pointer, Wide, scratch
 
@@ -27,8 +27,7 @@ RESTORED_WEIGHTS = 2**27
 
 # These mirror the kernels, which assert that their shared memory fits.
 _SORT_WARPS = 8
-_SLICE, _ROTATION_WARPS, _ROTATION_BYTES = 1024, 4, 5 * 1024
-_LINE_BYTES = 128
+_TABLE_BYTES = 64 * 1024
 
 
 class PackedTile(NamedTuple):
@@ -49,14 +48,12 @@ class DenseTile(NamedTuple):
     depth: int
 
 
-_DECODING, _PREFILL = PackedTile(1, 1, 4, 16), PackedTile(2, 4, 2, 8)
+_DECODING, _PREFILL = PackedTile(1, 1, 4, 12), PackedTile(2, 4, 2, 8)
 _DECODING_PAIRS_PER_EXPERT = 6
 _DENSE, _DENSE_WARPS = DenseTile(128, 128, 64), 8
 
 
 class _Call(NamedTuple):
-    """Scratch memory holds `starts` and `order`, and then the rotated tokens or dense weights."""
-
     out: Operand
     x: Operand
     bias: Operand | None
@@ -64,6 +61,7 @@ class _Call(NamedTuple):
     weight: Weight
     rows: int
     repeats: int
+    transposed: bool
 
     @property
     def pairs(self) -> int:
@@ -73,26 +71,33 @@ class _Call(NamedTuple):
     def experts(self) -> int:
         return self.weight.rows // padded_rows(self.rows)
 
+
+class _Sorted(NamedTuple):
+    """What `sort_pairs` writes to scratch memory, after the rotated tokens or dense weights."""
+
+    call: _Call
+    offset: int
+
     def starts(self, expert: int = 0) -> Pointer:
-        return scratch(torch.int32, 4 * expert)._replace(alignment=4)
+        return scratch(torch.int32, self.offset + 4 * expert)._replace(alignment=4)
 
     @property
     def order(self) -> Pointer:
-        return self.starts(self.experts + 1)
+        return self.starts(self.call.experts + 1)
 
     @property
-    def sorted_bytes(self) -> int:
-        return cdiv(4 * (self.experts + 1 + self.pairs), _LINE_BYTES) * _LINE_BYTES
+    def end(self) -> int:
+        return self.order.byte_offset + 4 * self.call.pairs
 
 
-def _sort(call: _Call) -> Launch:
+def _sort(call: _Call, pairs: _Sorted) -> Launch:
     return Launch(
         KERNELS / "sort_pairs.cu",
         grid=(call.experts, 1, 1),
         warps=_SORT_WARPS,
         arguments={
-            "starts": call.starts(),
-            "order": call.order,
+            "starts": pairs.starts(),
+            "order": pairs.order,
             "out": call.out.pointer(),
             "index": call.index.pointer(),
             "index_stride": call.index.strides[0],
@@ -115,45 +120,20 @@ def _words(tile: PackedTile, padded_width: int) -> int:
 
 
 def _from_packed(gpu: Gpu, call: _Call, tile: PackedTile) -> Plan:
-    out, x, bias, weight = call.out, call.x, call.bias, call.weight
-    tokens, words = x.shape[0], _words(tile, weight.padded_width)
-    step_columns = 4 * ROW_MULTIPLE * words
-    halves = cdiv(tokens, 8) * 8 * cdiv(weight.padded_width, step_columns) * step_columns
-    factors_offset = call.sorted_bytes + 2 * halves
-    rotated = {
-        "rotated": scratch(torch.float16, call.sorted_bytes),
-        "factors": scratch(torch.float32, factors_offset),
-    }
-    rotation = Launch(
-        KERNELS / "rotate_input.cu",
-        grid=(tokens * cdiv(weight.padded_width, _SLICE), 1, 1),
-        warps=_ROTATION_WARPS,
-        arguments={
-            "signs": weight.signs.pointer(),
-            "width": weight.width,
-            "padded_width": weight.padded_width,
-            "x": x.pointer(),
-            "x_stride": x.strides[1],
-            **rotated,
-            "tokens": tokens,
-            "sizes": (tokens,),
-            "x_strides": x.strides[:1],
-        },
-        constants={"Real": x.dtype, "DENSE": x.max_vector_width() == D_SUB, "WORDS": words},
-        shared_bytes=_ROTATION_BYTES,
-    )
+    out, bias, weight = call.out, call.bias, call.weight
+    tokens, width, words = call.x.shape[0], weight.padded_width, _words(tile, weight.padded_width)
+    rotated = Rotated(tokens + -tokens % 8, width + -width % (4 * ROW_MULTIPLE * words))
+    pairs = _Sorted(call, rotated.nbytes)
     capacity = next_power_of_2(max(call.experts, 128))
-    table_bytes = 8 * capacity + 16
-    shared = SharedCodebooks.fitting(gpu, weight.stages, table_bytes)
     product = Launch(
         KERNELS / "grouped_product.cu",
         grid=(min(call.pairs * cdiv(call.rows, 16 * tile.row_tiles), gpu.multiprocessors), 1, 1),
         warps=tile.warps,
         arguments={
             **weight.arguments(),
-            **rotated,
-            "starts": call.starts(),
-            "order": call.order,
+            **rotated.arguments(),
+            "starts": pairs.starts(),
+            "order": pairs.order,
             "experts": call.experts,
             "expert_rows": padded_rows(call.rows),
             "repeats": call.repeats,
@@ -165,42 +145,19 @@ def _from_packed(gpu: Gpu, call: _Call, tile: PackedTile) -> Plan:
         },
         constants={
             "Real": out.dtype,
-            **shared.constants,
+            "STAGES": weight.stages,
             "MAX_EXPERTS": capacity,
             "ROW_TILES": tile.row_tiles,
             "TOKEN_TILES": tile.token_tiles,
             "WORDS": words,
         },
-        shared_bytes=shared.nbytes + table_bytes,
+        shared_bytes=_TABLE_BYTES + 8 * capacity + 16,
     )
-    return Plan([rotation, product], scratch_bytes=factors_offset + 4 * tokens)
+    rotate = rotation(Product(out, call.x, weight, None), rotated, words)
+    return Plan([_sort(call, pairs), rotate, product], scratch_bytes=pairs.end)
 
 
-def _restore(gpu: Gpu, call: _Call, first: int, count: int) -> list[Launch]:
-    """`dequantize` of some experts' rows, into scratch memory."""
-    weight, height = call.weight, padded_rows(call.rows)
-    dense = Operand.fresh_output((count * height, weight.width), call.x.dtype, SCRATCH_SLOT)
-    part = weight._replace(row_scales=weight.row_scales._replace(shape=dense.shape[:1]))
-    skipped = first * height * weight.padded_width
-    byte_offsets = {
-        SCRATCH_SLOT: call.sorted_bytes,
-        weight.indices.slot: skipped // D_SUB,
-        weight.scales.slot: 2 * skipped // GROUP,
-        weight.row_scales.slot: 4 * first * height,
-    }
-
-    def moved(value: Any) -> Any:
-        if not isinstance(value, Pointer):
-            return value
-        return value._replace(byte_offset=value.byte_offset + byte_offsets.get(value.slot, 0))
-
-    return [
-        replace(launch, arguments={name: moved(value) for name, value in launch.arguments.items()})
-        for launch in dequantize(gpu, dense, *part, call.x).launches
-    ]
-
-
-def _matmul(gpu: Gpu, call: _Call, first: int, count: int, transposed: bool) -> Launch:
+def _matmul(gpu: Gpu, call: _Call, pairs: _Sorted, first: int, count: int) -> Launch:
     # Machines without a GPU need not have Triton.
     from fastkern.codec.experts.matmul import grouped_matmul_kernel
 
@@ -215,10 +172,10 @@ def _matmul(gpu: Gpu, call: _Call, first: int, count: int, transposed: bool) -> 
         arguments={
             "out_ptr": out.pointer(0, out_vector),
             "x_ptr": x.pointer(0, x_vector),
-            "weight_ptr": scratch(x.dtype, call.sorted_bytes),
+            "weight_ptr": scratch(x.dtype),
             "bias_ptr": bias.pointer(first * bias.strides[0]) if bias else None,
-            "starts_ptr": call.starts(first),
-            "order_ptr": call.order,
+            "starts_ptr": pairs.starts(first),
+            "order_ptr": pairs.order,
             "out_strides": (Wide(out.strides[0] // out_vector), Wide(out.strides[1])),
             "x_strides": (Wide(x.strides[0] // x_vector), Wide(x.strides[1])),
             "bias_strides": tuple(map(Wide, bias.strides if bias else (0, 0))),
@@ -229,8 +186,8 @@ def _matmul(gpu: Gpu, call: _Call, first: int, count: int, transposed: bool) -> 
             "IN_FEATURES": x.shape[1],
             "OUT_FEATURES": out.shape[1],
             "EXPERT_STRIDE": padded_rows(call.rows) * width,
-            "OUT_STRIDE": 1 if transposed else width,
-            "IN_STRIDE": width if transposed else 1,
+            "OUT_STRIDE": 1 if call.transposed else width,
+            "IN_STRIDE": width if call.transposed else 1,
             "X_VECTOR": x_vector,
             "OUT_VECTOR": out_vector,
             "TILE": _DENSE,
@@ -239,15 +196,17 @@ def _matmul(gpu: Gpu, call: _Call, first: int, count: int, transposed: bool) -> 
     )
 
 
-def _from_dense(gpu: Gpu, call: _Call, transposed: bool) -> Plan:
-    size = padded_rows(call.rows) * call.weight.width
-    at_once = min(max(RESTORED_WEIGHTS // size, 1), call.experts)
-    launches = []
+def _from_dense(gpu: Gpu, call: _Call) -> Plan:
+    height, width, dtype = padded_rows(call.rows), call.weight.width, call.x.dtype
+    at_once = min(max(RESTORED_WEIGHTS // (height * width), 1), call.experts)
+    pairs = _Sorted(call, at_once * height * width * dtype.itemsize)
+    launches = [_sort(call, pairs)]
     for first in range(0, call.experts, at_once):
         count = min(at_once, call.experts - first)
-        launches += _restore(gpu, call, first, count)
-        launches.append(_matmul(gpu, call, first, count, transposed))
-    return Plan(launches, scratch_bytes=call.sorted_bytes + at_once * size * call.x.dtype.itemsize)
+        dense = Operand.fresh_output((count * height, width), dtype, SCRATCH_SLOT)
+        launches += dequantize(gpu, dense, *call.weight, call.x, first * height).launches
+        launches.append(_matmul(gpu, call, pairs, first, count))
+    return Plan(launches, scratch_bytes=pairs.end)
 
 
 def grouped_linear(
@@ -266,13 +225,10 @@ def grouped_linear(
     transposed: bool,
 ) -> Plan:
     weight = Weight(codebooks, indices, scales, row_scales, signs)
-    call = _Call(out, x, bias, index, weight, rows, repeats)
-    alternatives: list[Launch] = []
+    call = _Call(out, x, bias, index, weight, rows, repeats, transposed)
     if transposed or call.pairs > MAX_PAIRS_PER_EXPERT * call.experts:
-        chosen = _from_dense(gpu, call, transposed)
-    else:
-        chosen, other = _from_packed(gpu, call, _DECODING), _from_packed(gpu, call, _PREFILL)
-        if call.pairs > _DECODING_PAIRS_PER_EXPERT * call.experts:
-            chosen, other = other, chosen
-        alternatives = other.launches
-    return Plan([_sort(call), *chosen.launches], alternatives, chosen.scratch_bytes)
+        return _from_dense(gpu, call)
+    chosen, other = _from_packed(gpu, call, _DECODING), _from_packed(gpu, call, _PREFILL)
+    if call.pairs > _DECODING_PAIRS_PER_EXPERT * call.experts:
+        chosen, other = other, chosen
+    return Plan(chosen.launches, other.launches, chosen.scratch_bytes)

@@ -3,11 +3,11 @@
 // A tile is up to TOKENS pairs of one expert, and a task is ROWS rows for one tile. A block takes
 // a run of tasks, and a warp does a task alone, in steps along the rows.
 // Lane 4 * g + t holds the t-th WORDS words of a step, for rows g and g + 8 and for token g.
-#include "codebooks.cuh"
+#include "grid.cuh"
 #include "scan.cuh"
 
 constexpr int ROWS = 16 * ROW_TILES, TOKENS = 8 * TOKEN_TILES, HALVES = 2 * ROW_TILES;
-constexpr int BYTES = 4 * WORDS, DEPTH = TOKEN_TILES == 1 ? 4 : 2;
+constexpr int BYTES = 4 * WORDS, STEP_VECTORS = 32 * BYTES, DEPTH = TOKEN_TILES == 1 ? 4 : 2;
 
 // Where each expert's pairs and tiles start. One more entry holds the totals.
 struct Routing {
@@ -35,7 +35,7 @@ struct Routing {
 };
 
 struct Shared {
-  SharedCodebooks codebooks;
+  Tables tables;
   Routing routing;
 };
 
@@ -60,19 +60,21 @@ struct Step {
     FOR(half, HALVES) {
       const int row = 8 * half + lane_index() / 4;
       const u32 word = row * packed.row_words + min(in_row, packed.row_words - WORDS);
-      FOR(stage, STAGES) indices[half][stage] = load_as<Words<WORDS>>(packed.indices(stage, word));
+      FOR(i, STAGES)
+        indices[half][i] = load_as<Words<WORDS>>(packed.indices(Tables::stage(i), word));
       scales[half] = in_row < packed.row_words ? packed.scale(word).bits : 0;
     }
   }
 
-  // The small stages go first, so that only the last sum rounds at the weight's own size.
-  INLINE Entry weights(const SharedCodebooks& codebooks, int half, int byte) const {
-    Entry total{};
-    UNROLL for (int stage = STAGES - 1; stage >= 0; stage--) {
-      const Entry entry = codebooks.entry(stage, indices[half][stage][byte / 4], byte % 4);
-      FOR(i, 4) total[i] = multiply_add_halves(entry[i], scales[half] * 0x10001u, total[i]);
-    }
-    return total;
+  // The grid's tables serve any scales here: which ones a block meets depends on the routing.
+  template <bool ON_GRID>
+  INLINE Words<4> weights(const Tables& tables, int half, int byte) const {
+    u32 words[STAGES];
+    FOR(i, STAGES) words[i] = indices[half][i][byte / 4];
+    if constexpr (!ON_GRID) return tables.weights(words, byte % 4, scales[half]);
+    Words<4> found = tables.grid_weights(words, byte % 4);
+    FOR(i, 4) found[i] = multiply_add_halves(found[i], scales[half] * 0x10001u, 0);
+    return found;
   }
 };
 
@@ -84,94 +86,118 @@ INLINE void prefetch_rows(const PackedRows& packed) {
   }
 }
 
-INLINE void run(const Arguments& a, const SharedCodebooks& codebooks, const Task& task,
-                bool is_few) {
-  const int stacked_row = task.expert * int(a.expert_rows) + task.first_row;
+// A lane's part of a task. Places past a tile's end repeat its last, and are not stored.
+struct Lane {
+  u32 pairs[TOKEN_TILES];
+  float factors[TOKEN_TILES], row_scales[HALVES];
+  float sums[ROW_TILES][TOKEN_TILES][4] = {};
+
+  INLINE void write(const Arguments& a, const Task& task) const {
+    const int first_row = task.first_row + lane_index() / 4;
+    float addends[HALVES] = {};
+    if (const auto bias = static_cast<const Real*>(a.bias)) FOR(half, HALVES) {
+      const int row = min(first_row + 8 * half, int(a.out_features) - 1);
+      const i64 offset = task.expert * a.bias_strides[0] + row * a.bias_strides[1];
+      addends[half] = to_float(load(bias + offset));
+    }
+    // The sums of tokens 2t and 2t + 1 lie in lane t of each four.
+    Real* outs[TOKEN_TILES][2];
+    float own_factors[TOKEN_TILES][2];
+    FOR(t, TOKEN_TILES) FOR(odd, 2) {
+      const int lane = 4 * (lane_index() % 4 * 2 + odd);
+      outs[t][odd] = a.out + shuffle_word(pairs[t], lane) * a.out_strides[0];
+      own_factors[t][odd] = float_from(shuffle_word(bits_of(factors[t]), lane));
+    }
+    FOR(half, HALVES) {
+      const int row = first_row + 8 * half, count = row < int(a.out_features) ? task.count : 0;
+      const i64 offset = row * a.out_strides[1];
+      FOR(t, TOKEN_TILES) FOR(odd, 2) {
+        const float scale = row_scales[half] * own_factors[t][odd];
+        const float total = sums[half / 2][t][half % 2 * 2 + odd] * scale + addends[half];
+        if (8 * t + lane_index() % 4 * 2 + odd < count)
+          store_floats<1>(outs[t][odd] + offset, &total);
+      }
+    }
+  }
+};
+
+template <bool ON_GRID>
+INLINE void run(const Arguments& a, const Tables& tables, const Task& task, bool is_few) {
+  const int stacked_row = task.expert * int(a.expert_rows) + task.first_row, g = lane_index() / 4;
   const PackedRows packed(a, stacked_row);
   const int steps = cdiv(packed.row_words, 4 * WORDS);
   Step next;
   next.fetch(packed, 0);
   if (is_few) prefetch_rows(packed);
-  // Places past the end repeat the last, and are not stored.
-  u32 pairs[TOKEN_TILES];
-  FOR(t, TOKEN_TILES) {
-    const int place = task.first_place + min(8 * t + lane_index() / 4, task.count - 1);
-    pairs[t] = load_from_l2(a.order + place);
-  }
-  float row_scales[HALVES];
-  FOR(half, HALVES)
-    row_scales[half] = load(a.row_scales + stacked_row + 8 * half + lane_index() / 4);
+  Lane lane;
+  FOR(t, TOKEN_TILES)
+    lane.pairs[t] = load_from_l2(a.order + task.first_place + min(8 * t + g, task.count - 1));
+  FOR(half, HALVES) lane.row_scales[half] = load(a.row_scales + stacked_row + 8 * half + g);
 
   // `rotate_input` released this kernel after its own wait, so all but its results could be read.
   wait_for_predecessor();
   release_successor();
-  const Half* inputs[TOKEN_TILES];
-  float factors[TOKEN_TILES];
+  const Words<4>* inputs[TOKEN_TILES];
   FOR(t, TOKEN_TILES) {
-    const u32 token = pairs[t] / u32(a.repeats);
-    const u64 vector = u64(token / 8) * steps * BYTES * 32 + token % 8 * 4 + lane_index() % 4;
-    inputs[t] = a.rotated + vector * D_SUB;
-    factors[t] = load(a.factors + token);
+    const u32 token = lane.pairs[t] / u32(a.repeats);
+    const u64 first = u64(token / 8) * steps * STEP_VECTORS + token % 8 * 4 + lane_index() % 4;
+    inputs[t] = reinterpret_cast<const Words<4>*>(a.rotated) + first;
+    lane.factors[t] = load(a.factors + token);
   }
-  // A ring that runs DEPTH indices ahead.
+  // A ring that runs DEPTH indices ahead. After the last step it reads that one again.
   Words<4> tokens[DEPTH][TOKEN_TILES];
-  const auto fetch_tokens = [&](int step, int byte) {
-    const u32 vector = BYTES * min(step + byte / BYTES, steps - 1) + byte % BYTES;
-    FOR(t, TOKEN_TILES) tokens[byte % DEPTH][t] = load_as<Words<4>>(inputs[t] + vector * 256);
+  const auto fetch_tokens = [&](int byte) {
+    FOR(t, TOKEN_TILES) tokens[byte % DEPTH][t] = load(inputs[t] + byte % BYTES * 32);
   };
 
-  float sums[ROW_TILES][TOKEN_TILES][4] = {};
-  FOR(byte, DEPTH) fetch_tokens(0, byte);
-  ROLLED for (int step = 0; step < steps; step++) {
+  FOR(byte, DEPTH) fetch_tokens(byte);
+  ROLLED for (int step = 1; step <= steps; step++) {
     const Step now = next;
-    if (step + 1 < steps) next.fetch(packed, step + 1);
+    if (step < steps) next.fetch(packed, step);
     FOR(byte, BYTES) {
       FOR(r, ROW_TILES) {
-        const Entry upper = now.weights(codebooks, 2 * r, byte);
-        const Entry lower = now.weights(codebooks, 2 * r + 1, byte);
+        const Words<4> upper = now.weights<ON_GRID>(tables, 2 * r, byte);
+        const Words<4> lower = now.weights<ON_GRID>(tables, 2 * r + 1, byte);
         FOR(k, 2) FOR(t, TOKEN_TILES) {
           const auto& token = tokens[byte % DEPTH][t];
           const Words<4> weights{upper[2 * k], lower[2 * k], upper[2 * k + 1], lower[2 * k + 1]};
-          multiply(Half{}, sums[r][t], weights, {token[2 * k], token[2 * k + 1]});
+          multiply(Half{}, lane.sums[r][t], weights, {token[2 * k], token[2 * k + 1]});
         }
       }
-      fetch_tokens(step, byte + DEPTH);
+      if (byte + DEPTH == BYTES) FOR(t, TOKEN_TILES) inputs[t] += step < steps ? STEP_VECTORS : 0;
+      fetch_tokens(byte + DEPTH);
     }
   }
+  lane.write(a, task);
+}
 
-  const auto bias = static_cast<const Real*>(a.bias);
-  FOR(t, TOKEN_TILES) FOR(odd, 2) {
-    const int token = lane_index() % 4 * 2 + odd;
-    const u32 pair = shuffle_word(pairs[t], 4 * token);
-    const float factor = float_from(shuffle_word(bits_of(factors[t]), 4 * token));
-    FOR(half, HALVES) {
-      const int row = task.first_row + 8 * half + lane_index() / 4;
-      if (8 * t + token >= task.count || row >= a.out_features) continue;
-      float total = sums[half / 2][t][half % 2 * 2 + odd] * (row_scales[half] * factor);
-      const i64 bias_offset = task.expert * a.bias_strides[0] + row * a.bias_strides[1];
-      if (bias) total += to_float(load(bias + bias_offset));
-      store_floats<1>(a.out + pair * a.out_strides[0] + row * a.out_strides[1], &total);
-    }
-  }
+template <bool ON_GRID>
+INLINE void run_all(const Arguments& a, const Shared& shared, u32 first, u32 end, bool is_few) {
+  ROLLED for (u32 task = first; task < end; task += WARPS)
+    run<ON_GRID>(a, shared.tables, Task(a, shared.routing, task), is_few);
 }
 
 KERNEL void grouped_product(const Arguments a) {
   auto& shared = shared_memory<Shared>();
+  const auto codebooks = Tables::fetch(a.codebooks);
   for (int expert = thread_index(); expert <= a.experts; expert += THREADS)
     shared.routing.pairs[expert] = load_from_l2(a.starts + expert);
-  shared.codebooks.fill_from(a.codebooks);
+  const bool is_on_grid = shared.tables.fill(codebooks, true);
   sync_block();
   if (uniform_warp_index() == 0) shared.routing.count_tiles(a.experts);
   sync_block();
 
+  // The shuffle shows the compiler that a warp's lanes branch together.
+  const u32 tiles = shuffle_word(shared.routing.tiles[a.experts], 0);
+  const u32 tasks = tiles * cdiv(u32(a.out_features), ROWS);
   // Neighbouring tasks have the same tokens, which a block's warps then find in L1.
-  const u32 tasks = shared.routing.tiles[a.experts] * cdiv(u32(a.out_features), ROWS);
   const u32 share = tasks / block_count(), extra = tasks % block_count(), block = block_index();
   const u32 first = block * share + min(block, extra), count = share + (block < extra);
   // A few warps' own loads are too few to keep the memory busy.
   const bool is_few = count <= WARPS / 2;
-  ROLLED for (u32 task = uniform_warp_index(); task < count; task += WARPS)
-    run(a, shared.codebooks, Task(a, shared.routing, first + task), is_few);
+  const u32 own = first + uniform_warp_index(), end = first + count;
+  if (is_on_grid) run_all<true>(a, shared, own, end, is_few);
+  else run_all<false>(a, shared, own, end, is_few);
   // Even without a task, this kernel must not end before its predecessor.
   wait_for_predecessor();
 }
