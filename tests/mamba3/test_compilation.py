@@ -1,12 +1,16 @@
 """The kernels as machine code. None of this needs a GPU."""
 
 import itertools
+import re
 
 import pytest
 import torch
 
 from fastkern.mamba3 import Mamba3Mixer, ops
-from tests.machine_code import GPUS, check_plan, checked_ptx, planned
+from fastkern.mamba3.layer import Layer
+from fastkern.mamba3.planning.arguments import Config
+from fastkern.mamba3.planning.backward import tiling
+from tests.machine_code import GPUS, check_plan, checked_ptx, planned, require_compilers
 from tests.mamba3.support import slow
 
 KINDS = {
@@ -50,6 +54,23 @@ def test_the_usual_sizes(arch, kind):
     check_plan(ops.STEP, gpu, *layer, projected, None, None, *many)
 
 
+def backward_launches(mixer, gpu):
+    inputs = prefill_inputs(mixer)
+    upstream = [torch.empty(each.shape, dtype=each.dtype) for each in ops.PREFILL.expected(inputs)]
+    return planned(ops.BACKWARD, gpu, *upstream, *inputs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("arch", "kind"), [(90, "bf16 SISO"), (86, "bf16 SISO"), (120, "bf16 MIMO")]
+)
+def test_the_backward_pass_at_the_usual_sizes(arch, kind):
+    require_compilers()
+    dtype, is_mimo = KINDS[kind]
+    for launch in backward_launches(Mamba3Mixer(1024, is_mimo=is_mimo, dtype=dtype), GPUS[arch]):
+        assert not re.search(r"\s(atom|red)\.", checked_ptx(launch, GPUS[arch]))
+
+
 @pytest.mark.parametrize("arch", [100, 103, 110, 120, 121])
 def test_no_scan_is_pipelined_on_blackwell(arch):
     pytest.importorskip("triton")
@@ -62,6 +83,8 @@ def test_no_scan_is_pipelined_on_blackwell(arch):
     ):
         mixer = Mamba3Mixer(1, d_state, headdim, headdim, is_mimo=rank > 1, mimo_rank=rank)
         assert {scan.constants["STAGES"] for scan in scans(mixer.to(dtype), gpu)} == {1}
+        tiles = tiling(gpu, Config.of(Layer(*mixer._layer())), dtype)
+        assert {tiles.stages, tiles.scan_stages, tiles.gate_stages} == {1}
 
 
 @pytest.mark.slow

@@ -33,7 +33,7 @@ from fastkern.mamba3.planning.chunks import (
 from fastkern.runtime.indexing import cdiv
 from fastkern.runtime.plan import Gpu, Launch, Operand, Plan, Pointer
 
-_MAX_BLOCK_HEADS = 16
+_WARPS, _MAX_BLOCK_HEADS = 4, 16
 _MAX_PASS_MEMORY = 6
 """The scratch memory of one pass, in multiples of `projected`'s. One head may need more."""
 _SUM_ROWS, _SUM_COLUMNS = 128, 32
@@ -53,9 +53,9 @@ class Tiling:
     block_heads: int
     """How many heads one program sums the gradients of B and C over."""
     stages: int
+    """Of the pipelined loops, but for those of the two fields that follow."""
     scan_stages: int
     gate_stages: int
-    warps: int
 
 
 def product_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -107,7 +107,6 @@ def tiling(gpu: Gpu, config: Config, dtype: torch.dtype) -> Tiling:
         stages=stages,
         scan_stages=scan_stages,
         gate_stages=1 if config.is_mimo and config.normalizes else stages,
-        warps=4,
     )
 
 
@@ -154,12 +153,12 @@ def _one_pass(
     scans = batch.sequences * tiles.pass_heads * tiles.parts
     blocks = jobs // tiles.block_heads * tiles.parts
     return [
-        launch(states_kernel, scans, tiles.warps, values),
-        launch(gate_backward_kernel, jobs, tiles.warps, values),
-        launch(states_backward_kernel, scans, tiles.warps, values),
-        launch(values_backward_kernel, jobs, tiles.warps, values),
-        launch(queries_backward_kernel, blocks, tiles.warps, values),
-        launch(keys_backward_kernel, blocks, tiles.warps, values),
+        launch(states_kernel, scans, _WARPS, values),
+        launch(gate_backward_kernel, jobs, _WARPS, values),
+        launch(states_backward_kernel, scans, _WARPS, values),
+        launch(values_backward_kernel, jobs, _WARPS, values),
+        launch(queries_backward_kernel, blocks, _WARPS, values),
+        launch(keys_backward_kernel, blocks, _WARPS, values),
     ]
 
 

@@ -11,6 +11,12 @@ from fastkern.runtime.device_functions import release_successor, wait_for_predec
 
 
 @triton.jit
+def _sums_to_end(values: tl.tensor) -> tl.tensor:
+    """For each token, the sum from it to the chunk's end."""
+    return values + (tl.sum(values, 0) - tl.cumsum(values, 0))
+
+
+@triton.jit
 def angles_backward_kernel(
     d_projected_ptr: tl.tensor,
     d_angle_ptr: tl.tensor,
@@ -50,7 +56,7 @@ def angles_backward_kernel(
         across = (2 * job + 1) * CONFIG.pair_block + pair
         d_later = terms.load_fp32(d_end_angle_ptr + in_cache, is_turned)
         d_later -= tl.load(d_kept_ptr + across) + tl.load(d_added_ptr + across)
-        d_turn = tl.cumsum(d_angles, 0, reverse=True) + d_later
+        d_turn = _sums_to_end(d_angles) + d_later
         if d_angle_ptr is not None:
             is_start = is_first & (token == 0)
             tl.store(d_angle_ptr + in_cache + 0 * token, d_turn, is_start & is_turned)
@@ -119,7 +125,7 @@ def _decay_gradient(
     queries = _token_sums(d_log_query_ptr, job, position, exists, TILING.parts, CONFIG, TILING)
     along = 2 * job * CONFIG.pair_block + tl.arange(0, CONFIG.pair_block)
     state = tl.sum(tl.load(d_kept_ptr + along) + tl.load(d_added_ptr + along))
-    return tl.cumsum(keys - queries, 0, reverse=True) - state
+    return _sums_to_end(keys - queries) - state
 
 
 @triton.jit
