@@ -45,6 +45,18 @@ class GpuDecode(Gpu):
     track_drift = _drift
 
 
+class GpuTraining(suite.GpuTimeTracks):
+    """A forward and a backward pass on a GPU."""
+
+    params = (cases.TRAINING,)
+    case = staticmethod(cases.named)
+
+    @tracks.in_unit("relative L2")
+    def track_gradient_error(self, *_: object) -> float:
+        """The RMS of the errors of the input's gradient and of each parameter's."""
+        return self.metric("relative L2")
+
+
 class GpuLoop(suite.GpuTimed):
     """Seconds of wall time, for cases that the GPU bounds."""
 

@@ -5,9 +5,6 @@ A case is named by its mode, batch x length, and its kind. Every parameter is ra
 
 from __future__ import annotations
 
-import copy
-import functools
-import importlib
 import inspect
 import itertools
 from collections.abc import Callable, Sequence
@@ -16,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from benchmarks.cases import mamba3_truth
+from benchmarks.cases.mamba3_layer import KINDS, LAYER, LayerCase
+from benchmarks.cases.mamba3_training import Training
 from benchmarks.harness import peers
 from benchmarks.harness.case import (
     FLOOR,
@@ -31,13 +29,8 @@ from benchmarks.harness.case import (
 from benchmarks.harness.errors import Errors, Truth
 from benchmarks.simulators import nki_standin
 
-OPS = ("prefill", "compiled_prefill", "decode", "decode_slots")
-KINDS = {"SISO": {"chunk_size": 64}, "MIMO": {"is_mimo": True, "mimo_rank": 4, "chunk_size": 16}}
-LAYER = {"d_model": 1024, "d_state": 128, "headdim": 64}
-MAX_ERROR = {torch.bfloat16: 6e-3, torch.float32: 1e-5}
-"""Relative L2. In bf16, rounding the projections' results alone costs more than half of this."""
+OPS = ("prefill", "compiled_prefill", "decode", "decode_slots", "train")
 _PROMPT = 64
-_NARROW = 64
 
 LENGTHS = (64, 256, 512, 1024, 4096)
 PREFILLS = tuple(f"{op} 1x{n} {kind}" for op in OPS[:2] for kind in KINDS for n in LENGTHS)
@@ -45,6 +38,14 @@ DECODES = tuple(f"decode {size} {kind}" for size in ("1x32", "64x4") for kind in
 SERVING = ("decode 8x4 SISO", "decode 32x4 SISO", *(f"decode_slots 32x4 {k}" for k in KINDS))
 HOST_BOUND = tuple(f"decode {batch}x4 SISO narrow" for batch in (1, 5, 16, 64))
 """The GPU has so little to do that their wall time is the host's."""
+TRAINING = tuple(f"train {size} {kind}" for size in ("4x2048", "16x2048") for kind in KINDS)
+TRAINING_GRID = tuple(
+    f"train {batch}x{length} {kind}{width}"
+    for width in ("", " wide")
+    for batch in (4, 16)
+    for length in (2048, 8192)
+    for kind in KINDS
+)
 FP32 = tuple(f"prefill 1x256 {kind} fp32" for kind in KINDS)
 CPU_PREFILLS = tuple(f"prefill 1x64 {kind} fp32" for kind in KINDS)
 CPU_DECODES = tuple(f"decode 1x32 {kind} fp32" for kind in KINDS)
@@ -58,69 +59,23 @@ SIMULATED = (
         for kind, dtype in (("SISO", "fp32"), ("MIMO", "bf16"))
     ),
     "decode_slots 5x1 SISO narrow bf16",
+    "train 1x6 SISO narrow continued fp32",
+    "train 1x12 MIMO narrow bf16",
 )
 COMPILED_CASES = (
     *FP32,
     *(f"{case} {kind}" for case in ("prefill 1x64", "decode 1x1") for kind in KINDS),
     "decode_slots 32x1 MIMO",
+    "train 1x64 SISO continued",
+    "train 1x64 MIMO",
 )
 STAND_INS = tuple(f"nki_stand_in 1x128 {kind} fp32" for kind in KINDS)
 
 
-class _Mamba3(Case):
-    family = "mamba3"
-    default_dtype = torch.bfloat16
-    has_latency = True
-
-    @property
-    def width(self) -> int:
-        return _NARROW if "narrow" in self.variant else LAYER["d_model"]
-
-    def layer(self, device: torch.device, name: str = "Mamba3Mixer") -> nn.Module:
-        kind = find_op(self.family, "NeuronMamba3Mixer" if device.type == "neuron" else name)
-        options = LAYER | KINDS[self.variant[:4]] | {"d_model": self.width, "dtype": self.dtype}
-        return copy.deepcopy(_randomized(kind, device, a_activation="heavy_tail", **options))
-
-    def tokens(self, device: torch.device, length: int) -> Tensor:
-        return self.normal(_with_float64(device), self.size[0], length, self.width).to(device)
-
-    def comparable(self, result: Any) -> Tensor:
-        y = result[0] if isinstance(result, tuple) else result
-        return y.to(_with_float64(y.device))
-
-    def exact(self, mixer: nn.Module, u: Tensor) -> Truth:
-        device = _with_float64(u.device)
-        weights = {name: weight.to(device) for name, weight in mixer.state_dict().items()}
-        values = mamba3_truth.recurrence(weights, u.to(device))[0][:, -self.size[1] :]
-        # Every output sums many terms, so a small one has the error of a typical one.
-        typical = values.square().mean().sqrt().item()
-        return Truth(values, self.dtype, typical * torch.finfo(self.dtype).eps)
-
-    def metrics(self, result: Any, errors: Errors) -> dict[str, float]:
-        return {"relative L2": errors.relative_l2}
-
-    @property
-    def tolerance(self) -> str:
-        return f"relative L2 of {MAX_ERROR[self.dtype]:g}"
-
-    def tolerance_used(self, errors: Errors, inputs: Inputs, truth: Truth) -> float:
-        return errors.relative_l2 / MAX_ERROR[self.dtype]
-
-    def cold_copies(self, inputs: Inputs, device: torch.device) -> list[Inputs]:
-        return [self.inputs(device) for _ in range(12)]
-
-    @property
-    def _weight_bytes(self) -> int:
-        inner, rank = 2 * self.width, KINDS[self.variant[:4]].get("mimo_rank", 1)
-        d_state, heads = LAYER["d_state"], inner // LAYER["headdim"]
-        projected = 2 * inner + 2 * rank * d_state + 3 * heads + d_state // 4
-        return self.width * (inner + projected) * self.dtype.itemsize
-
-
-class Prefill(_Mamba3):
+class Prefill(LayerCase):
     @property
     def bytes_moved(self) -> int:
-        return self._weight_bytes + 2048 * self.size[0] * self.size[1] * self.dtype.itemsize
+        return self.weight_bytes + 2048 * self.size[0] * self.size[1] * self.dtype.itemsize
 
     @property
     def rates(self) -> dict[str, float]:
@@ -142,26 +97,19 @@ class Prefill(_Mamba3):
         return {"mamba-ssm": self._upstream}
 
     def _upstream(self, inputs: Inputs) -> Calls:
-        u, mixer = inputs
-        kind = importlib.import_module("mamba_ssm.modules.mamba3").Mamba3
-        # Its MIMO needs TileLang, and it computes in bf16 whatever the dtype.
-        if self.variant != "SISO" or not u.is_cuda or self.dtype != torch.bfloat16:
-            raise Unsupported
-        layer = kind(**LAYER, device=u.device, dtype=self.dtype).requires_grad_(False)
-        layer.load_state_dict(mixer.state_dict())
-        peers.autotune_for("mamba_ssm", u.shape)
+        u, layer = inputs[0], self.upstream_layer(*inputs)
         return Calls(lambda: layer(u))
 
     def yardsticks(self) -> dict[str, Binder]:
         return {FLOOR: _projections}
 
 
-class Decode(_Mamba3):
+class Decode(LayerCase):
     """The times are those of one step. The error is that of all steps after the prompt."""
 
     @property
     def bytes_moved(self) -> int:
-        return self._weight_bytes + 2 * self.size[0] * 2 * self.width * LAYER["d_state"] * 4
+        return self.weight_bytes + 2 * self.size[0] * 2 * self.width * LAYER["d_state"] * 4
 
     def inputs(self, device: torch.device) -> Inputs:
         return self.tokens(device, _PROMPT + self.size[1]), self.layer(device)
@@ -250,15 +198,6 @@ class StandIn(Prefill):
         return {}
 
 
-@functools.cache
-def _randomized(kind: type[nn.Module], device: torch.device, **options: Any) -> nn.Module:
-    return mamba3_truth.randomize(kind(**options)).requires_grad_(False).to(device)
-
-
-def _with_float64(device: torch.device) -> torch.device:
-    return torch.device("cpu") if device.type == "neuron" else device
-
-
 def _output(mixer: nn.Module, u: Tensor) -> Tensor:
     return mixer(u)[0]
 
@@ -270,14 +209,20 @@ def _projections(inputs: Inputs) -> Calls:
 
 
 def named(name: str) -> Case:
-    kinds = {"decode": Decode, "decode_slots": DecodeSlots, "nki_stand_in": StandIn}
+    kinds = {
+        "decode": Decode,
+        "decode_slots": DecodeSlots,
+        "nki_stand_in": StandIn,
+        "train": Training,
+    }
     return kinds.get(name.split()[0], Prefill)(name)
 
 
 def compare_cases(full: bool, on_gpu: bool, *filters: Any) -> Sequence[Case]:
     eager = PREFILLS if full else PREFILLS[: len(PREFILLS) // 2]
     decodes = DECODES + SERVING + HOST_BOUND
-    names = eager + FP32 + decodes if on_gpu else CPU_PREFILLS + CPU_DECODES
+    training = TRAINING_GRID if full else TRAINING
+    names = eager + FP32 + decodes + training if on_gpu else CPU_PREFILLS + CPU_DECODES
     return choose(map(named, names), *filters)
 
 
