@@ -202,7 +202,8 @@ class QuantizedExperts(nn.Module):
             nearest = pairs.clamp(0, self.num_experts - 1)
             results = self._dense_class._apply_post_expert_norm(self, results, nearest)
             results = torch.where((nearest == pairs)[:, None], results, 0)
-        return (results.unflatten(0, index.shape) * weights[..., None]).sum(1)
+        by_token: Tensor = results.unflatten(0, index.shape)
+        return (by_token * weights[..., None]).sum(1)
 
     def _apply_gate(self, projected: Tensor) -> Tensor:
         gated: Tensor = self._dense_class._apply_gate(self, projected)

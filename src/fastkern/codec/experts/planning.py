@@ -57,7 +57,7 @@ class _Call(NamedTuple):
     out: Operand
     x: Operand
     bias: Operand | None
-    index: Operand
+    pair_experts: Operand
     weight: Weight
     rows: int
     repeats: int
@@ -65,7 +65,7 @@ class _Call(NamedTuple):
 
     @property
     def pairs(self) -> int:
-        return self.index.shape[0]
+        return self.pair_experts.shape[0]
 
     @property
     def experts(self) -> int:
@@ -99,8 +99,8 @@ def _sort(call: _Call, pairs: _Sorted) -> Launch:
             "starts": pairs.starts(),
             "order": pairs.order,
             "out": call.out.pointer(),
-            "index": call.index.pointer(),
-            "index_stride": call.index.strides[0],
+            "index": call.pair_experts.pointer(),
+            "index_stride": call.pair_experts.strides[0],
             "pairs": call.pairs,
             "out_features": call.out.shape[1],
             "out_strides": call.out.strides,
