@@ -252,7 +252,7 @@ class QuantizedLinear(nn.Linear):
         try:
             super()._apply(fn, recurse)
             for name, tensor in packed.items():
-                packed[name] = _moved(tensor, fn)
+                packed[name] = follow_move(tensor, fn)
         finally:
             held.update(packed)
         return self
@@ -275,7 +275,7 @@ class QuantizedLinear(nn.Linear):
             self._choose_product()
 
 
-def _moved(tensor: Tensor, convert: Callable[[Tensor], Tensor]) -> Tensor:
+def follow_move(tensor: Tensor, convert: Callable[[Tensor], Tensor]) -> Tensor:
     """Follows a module's move and escapes its cast. A tensor that need not move is returned."""
     data = tensor.view(torch.uint8)
     converted = convert(data)

@@ -215,15 +215,17 @@ def test_calibration_gets_each_weights_inputs(kind):
 
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
-def test_a_whole_model_is_quantised(family):
+def test_a_whole_model_is_quantised_saved_and_loaded(family, tmp_path):
     sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
     config = transformers.AutoConfig.for_model(family, **sizes, vocab_size=50, hidden_size=HIDDEN)
     config.update(SIZES | {"num_experts_per_tok": 2})
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model, fresh = (transformers.AutoModelForCausalLM.from_config(config) for _ in range(2))
     tokens = torch.arange(12)[None]
     dense = model(tokens).logits
     report = codec.quantize_model(model, 4, beam=1)
     assert "model.layers.0.mlp.experts" in report.quantized
     assert max(parameter.ndim for parameter in model.parameters()) == 2
     assert relative_error(model(tokens).logits, dense) < 0.05
+    codec.save(model, tmp_path / "model")
+    assert torch.equal(codec.load(fresh, tmp_path / "model")(tokens).logits, model(tokens).logits)

@@ -14,7 +14,7 @@ from fastkern.codec.experts import checks, planning, stock
 from fastkern.codec.experts.ops import GROUPED_LINEAR
 from fastkern.codec.experts.stacking import padded_rows, stack
 from fastkern.codec.format import BITS_PER_STAGE
-from fastkern.codec.modules import _moved
+from fastkern.codec.modules import follow_move
 from fastkern.codec.ops import DEQUANTIZE
 from fastkern.codec.search import DEFAULT_BEAM
 from fastkern.runtime import autocast
@@ -246,7 +246,7 @@ class QuantizedExperts(nn.Module):
         try:
             super()._apply(fn, recurse)
             for name, tensor in packed.items():
-                packed[name] = _moved(tensor, fn)
+                packed[name] = follow_move(tensor, fn)
         finally:
             held.update(packed)
         return self
