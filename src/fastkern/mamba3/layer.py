@@ -113,7 +113,7 @@ class PrefillInputs(NamedTuple, Generic[T]):
     def differentiable(self) -> dict[str, T | None]:
         """The inputs that `DIFFERENTIABLE` names."""
         state = self.state or (None,) * len(State._fields)
-        values = *self.layer[: len(PARAMETERS)], self.projected, *state
+        values = *[getattr(self.layer, name) for name in PARAMETERS], self.projected, *state
         return dict(zip(DIFFERENTIABLE, values, strict=True))
 
 

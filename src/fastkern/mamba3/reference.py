@@ -141,7 +141,7 @@ def backward(inputs: BackwardInputs[Tensor]) -> tuple[Tensor, ...]:
     given = {name: t for name, t in inputs.prefill.differentiable().items() if t is not None}
 
     def of_tensors(tensors: dict[str, Any]) -> PrefillOutputs[Tensor]:
-        own_layer = layer._replace(**{name: tensors.get(name) for name in PARAMETERS})
+        own_layer = layer._replace(**{name: tensors[name] for name in PARAMETERS if name in given})
         own_state = state and State(*[tensors[name] for name in State._fields])
         return prefill(PrefillInputs(own_layer, tensors["projected"], offsets, own_state))
 
