@@ -109,4 +109,6 @@ def test_the_samples_simulate_every_kernel(family):
             simulated |= {launch.name for launch in launched}
     sources = "".join(path.read_text() for path in folder.rglob("*.py"))
     triton = re.findall(r"@triton.jit\ndef (\w+_kernel)\(", sources)
-    assert simulated == {*triton, *(path.name for path in folder.rglob("*.cu"))}
+    # Only an integration calls this one. tests/mamba3/test_block.py simulates it.
+    public = set(triton) - {"add_norm_kernel"}
+    assert simulated == {*public, *(path.name for path in folder.rglob("*.cu"))}

@@ -60,8 +60,10 @@ def prefill_gradient(mixer: Mamba3Mixer, u: Tensor) -> Tensor:
 
 
 def step_twice(mixer: Mamba3Mixer, u: Tensor) -> tuple[Tensor, Tensor]:
-    """Decodes the first and the last token of `u`."""
-    first, cache = mixer.step(u[:, 0], mixer.empty_cache(len(u)))
+    """Decodes the first and the last token of `u`, after a prefill of one into a pool."""
+    slots = torch.arange(len(u), device=u.device).flip(0)
+    pool = mixer(u[:, :1], mixer.empty_cache(len(u)), slots=slots)[1]
+    first, cache = mixer.step(u[:, 0], pool, slots=slots)
     second, cache = mixer.step(u[:, -1], cache)
     return torch.stack([first, second], 1), cache.ssm
 
@@ -80,4 +82,10 @@ register(
     name="Mamba3Mixer.forward",
     max_sizes=_MAX_SIZES | {"length": 12, "batch": 1, "ngroups": 1, "d_state": 64},
 )(prefill_gradient)
-register(mixer_and_tokens, step_twice, name="Mamba3Mixer.step", max_sizes=_MAX_SIZES)(step_twice)
+register(
+    mixer_and_tokens,
+    step_twice,
+    name="Mamba3Mixer.step",
+    max_sizes=_MAX_SIZES,
+    other_sizes=[{"batch": 5, "expand": 1}],
+)(step_twice)
