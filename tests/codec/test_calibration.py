@@ -1,4 +1,5 @@
 import copy
+import weakref
 
 import pytest
 import torch
@@ -174,6 +175,19 @@ def test_the_blocks_are_the_items_of_the_list_of_layers():
     weights = {m: m.weight.numel() for m in model.modules() if isinstance(m, nn.Linear)}
     assert blocks.find_blocks(model, weights) == [*model.layers, model.spare]
     assert blocks.find_blocks(wrapped, weights) == [wrapped[0], *model.layers, model.spare]
+
+
+def test_the_copy_of_a_block_is_freed_before_the_next_is_made(monkeypatch):
+    build, copies, alive = replay.working_copy, [], []
+
+    def watched(module):
+        alive.append(sum(each() is not None for each in copies))
+        copies.append(weakref.ref(copied := build(module)))
+        return copied
+
+    monkeypatch.setattr(replay, "working_copy", watched)
+    quantized(Model(), 2.5, calibration=tokens(1))
+    assert alive == [0] * 6
 
 
 @pytest.mark.gpu

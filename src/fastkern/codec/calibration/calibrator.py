@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from statistics import fmean
 
 import torch
 from torch import nn
@@ -57,7 +58,7 @@ class Calibrator:
     ) -> dict[str, list[PackedWeight]]:
         """The packed weights of each target that the batches reach."""
         blocks, self._teachers = self._record()
-        total = sum(target.size for block in blocks for group in block.groups for target in group)
+        total = sum(target.size for block in blocks for target in block.targets)
         with progress_bar(total, self._progress) as bar:
             return sequential.quantize_blocks(
                 blocks, encoders, self._device, checkpoint, bar.update
@@ -79,6 +80,8 @@ class Calibrator:
             else:
                 layer = target.replacement([weight.to(home) for weight in weights])
                 self._model.set_submodule(target.name, layer.requires_grad_(False))
+        stored = [weight for weights in packed.values() for weight in weights]
+        bits = fmean([len(w.codebooks) for w in stored], [w.indices.shape[1] for w in stored])
         rows = {
             target.name: packed[target.name][0].row_scales
             for target in self._targets
@@ -88,6 +91,7 @@ class Calibrator:
             on_device(self._model, self._device),
             progress_bar(steps, self._progress, "Tuning", "batches") as bar,
         ):
+            teachers, seed = self._teachers, self._seed
             return tuning.tune(
-                self._model, rows, gains, self._teachers, device, epochs, self._seed, bar.update
+                self._model, rows, gains, teachers, device, bits, epochs, seed, bar.update
             )

@@ -8,7 +8,9 @@ from torch import Tensor
 from fastkern.codec import feedback
 from fastkern.codec.calibration.recording import check_finite
 
-_SHRINKAGE = 0.5
+_SHRINKAGE = 1.0
+# The whole fit would learn the calibration data by heart.
+_RIDGE, _SHARE_OF_FIT = 0.2, 0.6
 _ROWS_AT_ONCE = 4096
 
 
@@ -44,9 +46,10 @@ class Moments:
             return self.weight
         check_finite(f"the outputs of {self.name}", self._output_errors)
         hessian, divisor = feedback.damped(self.hessian())
+        hessian.diagonal().mul_(1 + _RIDGE).add_(_RIDGE)
         factor, compensated = feedback.cholesky(hessian), self.weight.to(torch.float32, copy=True)
         for rows, errors in zip(
             compensated.split(_ROWS_AT_ONCE), self._output_errors.split(_ROWS_AT_ONCE), strict=True
         ):
-            rows += torch.cholesky_solve(errors.T.double() / divisor, factor).T
+            rows += _SHARE_OF_FIT * torch.cholesky_solve(errors.T.double() / divisor, factor).T
         return compensated

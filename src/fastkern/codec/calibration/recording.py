@@ -63,6 +63,10 @@ class Block:
     groups: list[list[Target]] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
 
+    @property
+    def targets(self) -> list[Target]:
+        return [target for group in self.groups for target in group]
+
 
 class Recording(NamedTuple):
     """The blocks in the order of their first call, and the dense output for each batch."""

@@ -83,7 +83,7 @@ class Replay:
     def _find_residual_writers(self) -> list[Target]:
         """The layers whose outputs, added to the block's input, make its output."""
         call = self.block.calls[0]
-        linear = [t for group in self.block.groups for t in group if isinstance(t, LinearTarget)]
+        linear = [target for target in self.block.targets if isinstance(target, LinearTarget)]
         trace, result = self._trace(call, True, [], [t for t in linear if call.uses[t.name] == 1])
         before, after = trace.first_input, next(tensors_in(result), None)
         if before is None or after is None or before.shape != after.shape or not before.ndim:

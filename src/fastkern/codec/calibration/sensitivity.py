@@ -7,9 +7,10 @@ the gradient there of a label that the model draws itself.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
+from statistics import fmean
 
 import torch
 import torch.nn.functional as F
@@ -101,6 +102,17 @@ def _probe(
     return probes
 
 
+def _error_powers(block: Block, output_powers: Mapping[str, float]) -> dict[str, float]:
+    replay, found = Replay(block), {}
+    for name, moments in replay.moments(block.targets, compensate=False).items():
+        found[name] = sum(map(_error_power, moments))
+        if len(moments) > 1 and found[name]:
+            # Weights within a layer, as in experts, pass on their relative error.
+            found[name] *= output_powers.get(name, 0.0) / sum(map(_signal_power, moments))
+    replay.finish(with_quantized=False)
+    return found
+
+
 def sensitivities(
     model: nn.Module,
     blocks: Sequence[Block],
@@ -109,20 +121,15 @@ def sensitivities(
     seed: int,
 ) -> dict[str, float]:
     """By the name of each target that the blocks use. It uses up their calls."""
-    targets = [target for block in blocks for group in block.groups for target in group]
+    targets = [target for block in blocks for target in block.targets]
     probed = batches[:_GRADIENT_BATCHES]
-    probes, found = _probe(model, blocks, targets, probed, device, seed), {}
+    probes, error_powers = _probe(model, blocks, targets, probed, device, seed), {}
+    share = len(probed) / len(batches)
+    output_powers = {name: power / share for name, power in probes.output_powers.items()}
     for block in blocks:
         with on_device(block.module, device):
-            replay = Replay(block)
-            used = [target for group in block.groups for target in group]
-            for name, moments in replay.moments(used, compensate=False).items():
-                power = sum(map(_error_power, moments))
-                if len(moments) > 1 and power:
-                    # Weights within a layer, as in experts, pass on their relative error.
-                    output_power = probes.output_powers[name] * len(batches) / len(probed)
-                    power *= output_power / sum(map(_signal_power, moments))
-                gradients = probes.gradient_powers[name]
-                found[name] = power * sum(gradients) / max(len(gradients), 1)
-            replay.finish(with_quantized=False)
-    return found
+            error_powers |= _error_powers(block, output_powers)
+    return {
+        name: power * fmean(probes.gradient_powers[name] or [0.0])
+        for name, power in error_powers.items()
+    }

@@ -7,7 +7,6 @@ from dataclasses import replace
 from itertools import chain
 
 import torch
-from torch import nn
 
 from fastkern.codec.calibration.blocks import on_device
 from fastkern.codec.calibration.moments import Moments
@@ -42,6 +41,28 @@ def _encode(encoder: Encoder, moments: Moments, advance: Callable[[int], object]
     return encoder.encode(moments.compensated_weight(), advance, moments.hessian())
 
 
+def _quantize_block(
+    block: Block,
+    encoders: Mapping[str, Encoder],
+    checkpoint: Checkpoint,
+    advance: Callable[[int], object],
+) -> dict[str, list[PackedWeight]]:
+    replay, done = Replay(block), {}
+    for targets in _passes(block.groups):
+        for target in targets:
+            if stored := checkpoint.read(target.name):
+                done[target.name] = stored
+                advance(target.size)
+        waiting = [target for target in targets if target.name not in done]
+        for name, moments in replay.moments(waiting, compensate=True).items():
+            done[name] = [_encode(encoders[name], each, advance).to("cpu") for each in moments]
+            checkpoint.write(name, done[name])
+        for target in targets:
+            overwrite(replace(target, module=replay.copies[target.module]), done[target.name])
+    replay.finish(with_quantized=True)
+    return done
+
+
 def quantize_blocks(
     blocks: Sequence[Block],
     encoders: Mapping[str, Encoder],
@@ -50,21 +71,8 @@ def quantize_blocks(
     advance: Callable[[int], object],
 ) -> dict[str, list[PackedWeight]]:
     """The packed weights, on the CPU, of each target that the blocks use."""
-    done: dict[str, list[PackedWeight]] = {}
+    done = {}
     for block in blocks:
         with on_device(block.module, device):
-            replay = Replay(block)
-            for targets in _passes(block.groups):
-                for target in targets:
-                    if stored := checkpoint.read(target.name):
-                        done[target.name] = stored
-                        advance(target.size)
-                waiting = [target for target in targets if target.name not in done]
-                for name, moments in replay.moments(waiting, compensate=True).items():
-                    done[name] = [_encode(encoders[name], m, advance).to("cpu") for m in moments]
-                    checkpoint.write(name, done[name])
-                for target in targets:
-                    copy: nn.Module = replay.copies[target.module]
-                    overwrite(replace(target, module=copy), done[target.name])
-            replay.finish(with_quantized=True)
+            done |= _quantize_block(block, encoders, checkpoint, advance)
     return done

@@ -15,11 +15,11 @@ from fastkern.codec.calibration.teacher import Teacher, main_output
 from fastkern.codec.calibration.working_copy import device_of
 from fastkern.runtime.indexing import cdiv
 
-DEFAULT_EPOCHS = 2
+DEFAULT_EPOCHS = 1
 _BATCHES_PER_HELD_OUT = 8
 _MIN_BATCHES = 4
-_RATE = 4e-3
-_GAIN_RATE = 4e-3
+# Adam's learning rate at 2 bits. It follows the error that there is to mend.
+_RATE, _RATE_PER_BIT = 3e-3, 1 / 3
 
 
 class Factors(NamedTuple):
@@ -49,6 +49,7 @@ def tune(
     gains: Sequence[str],
     teachers: Sequence[tuple[Batch, Teacher]],
     device: torch.device,
+    bits: float,
     epochs: int,
     seed: int,
     advance: Callable[[], object],
@@ -56,6 +57,7 @@ def tune(
     """Returns factors that do better on held-out batches, if it finds any.
 
     `rows` maps the names of linear layers to their row scales, and `gains` names parameters.
+    `bits` is the mean of the quantised weights.
     """
     if not steps(len(teachers), epochs) or not (rows or gains):
         return None
@@ -67,8 +69,8 @@ def tune(
     )
 
     def loss(batch: Batch, teacher: Teacher) -> Tensor:
-        tuned = {name: (p * factors.gains[name]).to(p.dtype) for name, p in parameters.items()}
-        call = partial(torch.func.functional_call, model, tuned)
+        scaled = {name: (p * factors.gains[name]).to(p.dtype) for name, p in parameters.items()}
+        call = partial(torch.func.functional_call, model, scaled)
         output = main_output(batch.run(lambda *args, **kwargs: call(args, kwargs), device), batch)
         assert output is not None
         advance()
@@ -78,13 +80,8 @@ def tune(
     training = [pair for n, pair in enumerate(teachers) if n % _BATCHES_PER_HELD_OUT]
     generator = torch.Generator().manual_seed(seed)
     order = torch.cat([torch.randperm(len(training), generator=generator) for _ in range(epochs)])
-    optimizer = torch.optim.Adam(
-        [
-            {"params": [f.requires_grad_() for f in factors.rows.values()], "lr": _RATE},
-            {"params": [f.requires_grad_() for f in factors.gains.values()], "lr": _GAIN_RATE},
-        ],
-        betas=(0.9, 0.99),
-    )
+    tuned = [factor.requires_grad_() for kind in factors for factor in kind.values()]
+    optimizer = torch.optim.Adam(tuned, _RATE * _RATE_PER_BIT ** (bits - 2), betas=(0.9, 0.99))
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, len(order))
     with ExitStack() as hooks:
         for name, layer in layers.items():

@@ -26,7 +26,8 @@ def working_copy(model: nn.Module, device: torch.device | None = None) -> nn.Mod
                 is_parameter = isinstance(tensor, nn.Parameter)
                 copies[id(tensor)] = nn.Parameter(data, False) if is_parameter else data
     copied = copy.deepcopy(model, copies).eval()
-    return copied.to(torch.float32) if (device or device_of(model)).type == "cpu" else copied
+    is_for_cpu = (device or device_of(model)).type == "cpu"
+    return copied.to("cpu", torch.float32) if is_for_cpu else copied
 
 
 def device_of(module: nn.Module) -> torch.device:
