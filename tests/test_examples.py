@@ -23,7 +23,8 @@ def test_quantize_llm(tmp_path):
         pytest.skip(f"cannot download the model: {error}")
     text = tmp_path / "text"
     text.write_text((EXAMPLES / "alice.txt").read_text()[:1000])
-    output = run("quantize_llm.py", "--layers=1", "--bits=2", "--tokens=2", "--text", text)
+    flags = "--layers=1", "--bits=2", "--tokens=2", "--sample=16"
+    output = run("quantize_llm.py", *flags, "--text", text)
     assert "Quantised 7 linear layers\nLeft lm_head: tied to" in output
     assert re.search(r"2 bits: 57\.\d MB, perplexity \d.*\n  'The capital of France is.", output)
 
