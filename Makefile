@@ -27,7 +27,7 @@ test: $(VENV)/.has-test $(VENV)/.has-bench
 test-all: setup
 	$(PYTEST) $(PYTEST_ARGS)
 
-docs: $(VENV)/.has-lint
+docs: $(VENV)/.has-lint $(VENV)/.has-oracle
 	$(RUN) scripts.api_reference
 
 # Fails where there is no Neuron device, instead of skipping.
@@ -65,7 +65,7 @@ site: $(VENV)/.has-bench
 publish: $(VENV)/.has-bench
 	@$(RUN) history.publish $(PUBLISH_ARGS)
 
-lint: $(VENV)/.has-lint
+lint: $(VENV)/.has-lint $(VENV)/.has-oracle
 	$(RUN) ruff check .
 	$(RUN) ruff format --check .
 	$(RUN) mypy

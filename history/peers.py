@@ -21,7 +21,10 @@ from history import checkout, register, store
 from history.checkout import Refusal
 from history.standings import Snapshot, headline
 
-_PACKAGES = ("flashinfer-python", "liger-kernel", "vllm", "sgl-kernel", "mamba-ssm", "sparsevlm")
+_PACKAGES = (
+    *("flashinfer-python", "liger-kernel", "vllm", "sgl-kernel"),
+    *("humming-kernels", "mamba-ssm", "sparsevlm"),
+)
 
 
 def _medians(case: dict[str, Any]) -> dict[str, Any]:

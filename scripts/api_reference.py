@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import argparse
+import importlib
 import inspect
+import pkgutil
 import re
 import sys
 import textwrap
 from collections.abc import Iterator
+from dataclasses import fields, is_dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import fastkern
+from fastkern import integrations
 from fastkern.runtime import registry
 
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
@@ -32,16 +37,19 @@ def _text(value: Any) -> str:
     return _SECTION.sub(_section, inspect.cleandoc(value.__doc__ or "") + "\n").strip()
 
 
+def parameters(value: Any) -> list[inspect.Parameter]:
+    """Without `self`, and the fields that a dataclass inherits."""
+    own = inspect.get_annotations(value) if inspect.isclass(value) else {}
+    inherited = {field.name for field in fields(value)} - set(own) if is_dataclass(value) else set()
+    found = inspect.signature(value).parameters.values()
+    return [parameter for parameter in found if parameter.name not in {"self", *inherited}]
+
+
 def _heading(level: int, name: str, value: Any) -> str:
     if not callable(value):
         return f"{'#' * level} `{name}`"
-    signature = inspect.signature(value)
-    parameters = [
-        parameter.replace(annotation=parameter.empty)
-        for parameter in signature.parameters.values()
-        if parameter.name != "self"
-    ]
-    return f"{'#' * level} `{name}{inspect.Signature(parameters)}`"
+    bare = [parameter.replace(annotation=parameter.empty) for parameter in parameters(value)]
+    return f"{'#' * level} `{name}{inspect.Signature(bare)}`"
 
 
 def _warmup_sizes(value: Any) -> Iterator[str]:
@@ -77,7 +85,10 @@ def _module(module: ModuleType) -> Iterator[str]:
 
 def modules() -> list[ModuleType]:
     families = dict.fromkeys(entry.name.partition(".")[0] for entry in registry.entries())
-    return [fastkern, *(sys.modules[f"fastkern.{family}"] for family in families)]
+    packages = (found.name for found in pkgutil.iter_modules(integrations.__path__) if found.ispkg)
+    # The tests run without the libraries too; `make docs` installs them.
+    names = [*families, *(f"integrations.{name}" for name in packages if find_spec(name))]
+    return [fastkern, *(importlib.import_module(f"fastkern.{name}") for name in names)]
 
 
 def page() -> str:

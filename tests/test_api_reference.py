@@ -21,8 +21,8 @@ def public_callables():
 @pytest.mark.parametrize("value", list(public_callables()))
 def test_a_docstring_names_every_argument(value):
     assert value.__doc__
-    names = set(inspect.signature(value).parameters) if callable(value) else set()
-    assert names - {"self"} <= set(re.findall(r"\w+", value.__doc__))
+    parameters = api_reference.parameters(value) if callable(value) else []
+    assert {parameter.name for parameter in parameters} <= set(re.findall(r"\w+", value.__doc__))
 
 
 def test_the_page_lists_every_registered_op():

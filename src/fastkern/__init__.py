@@ -1,4 +1,4 @@
-"""Fast inference kernels for PyTorch. Importing it registers `torch.ops.fastkern`."""
+"""Fast kernels for PyTorch. Importing it registers `torch.ops.fastkern`."""
 
 from fastkern import activation, codec, layout, mamba3, pruning
 from fastkern.runtime.warmup import warmup
