@@ -67,7 +67,9 @@ def is_distributed(value: object) -> bool:
     """Whether it is or holds a DTensor. Importing that class would take half a second."""
     if isinstance(value, list | tuple):
         return any(is_distributed(item) for item in value)
-    return isinstance(value, Tensor) and hasattr(type(value), "redistribute")
+    # torch 2.11 cannot always trace `hasattr` of the class `Parameter`.
+    is_subclass = isinstance(value, Tensor) and type(value) not in (Tensor, torch.nn.Parameter)
+    return is_subclass and hasattr(type(value), "redistribute")
 
 
 def on_shards(op: Contract, call: Callable[..., Any], inputs: Sequence[Any]) -> Any:
