@@ -54,8 +54,18 @@ def checked_ptx(launch, gpu):
     if gpu.overlaps_launches:
         assert ptx.index("griddepcontrol.wait") < re.search(r"ld\.global|cp\.async", ptx).start()
         assert ptx.index("griddepcontrol.wait") < ptx.index("griddepcontrol.launch_dependents")
+    _check_register_operands(ptx)
     _check_resources(cubin, shared_bytes, gpu)
     return ptx
+
+
+def _check_register_operands(ptx):
+    """A loop's next turn may overwrite the registers that an asynchronous product still reads."""
+    for before_wait in re.split(r"wgmma\.wait_group\S* 0;", ptx):
+        if product := re.search(r"wgmma\.mma_async\S* \{[^}]*\}, \{", before_wait):
+            assert not re.search(r"\sbra\b", before_wait[product.end() :]), (
+                "it branches mid-product"
+            )
 
 
 def check_plan(op, gpu, *inputs):

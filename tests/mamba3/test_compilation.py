@@ -84,7 +84,7 @@ def test_no_scan_is_pipelined_on_blackwell(arch):
         mixer = Mamba3Mixer(1, d_state, headdim, headdim, is_mimo=rank > 1, mimo_rank=rank)
         assert {scan.constants["STAGES"] for scan in scans(mixer.to(dtype), gpu)} == {1}
         tiles = tiling(gpu, Config.of(Layer(*mixer._layer())), dtype)
-        assert {tiles.stages, tiles.scan_stages, tiles.gate_stages} == {1}
+        assert {tiles.stages, tiles.scan_stages, tiles.part_stages} == {1}
 
 
 @pytest.mark.slow

@@ -55,7 +55,8 @@ class Tiling:
     stages: int
     """Of the pipelined loops, but for those of the two fields that follow."""
     scan_stages: int
-    gate_stages: int
+    part_stages: int
+    """Of the loops over `parts`."""
 
 
 def product_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -97,6 +98,9 @@ def tiling(gpu: Gpu, config: Config, dtype: torch.dtype) -> Tiling:
     sharing = math.gcd(pass_heads, config.heads // config.groups)
     # No loop is pipelined on Blackwell, for the reason that `prefill.chunking` gives.
     stages, scan_stages = (1, 1) if gpu.arch >= BLACKWELL else (2, 3)
+    # Pipelined on Hopper, a loop that only adds products overwrites an operand's registers while
+    # its last product may still read them: github.com/triton-lang/triton/issues/9433.
+    has_async_products = gpu.arch == 90 and rows == 64
     return Tiling(
         rows=rows,
         tokens=tokens,
@@ -106,7 +110,7 @@ def tiling(gpu: Gpu, config: Config, dtype: torch.dtype) -> Tiling:
         block_heads=_largest_divisor(sharing, _MAX_BLOCK_HEADS),
         stages=stages,
         scan_stages=scan_stages,
-        gate_stages=1 if config.is_mimo and config.normalizes else stages,
+        part_stages=1 if has_async_products or (config.is_mimo and config.normalizes) else stages,
     )
 
 

@@ -57,7 +57,7 @@ def gate_backward_kernel(
 
     scores = tl.full((ROWS, ROWS), 0, tl.float32)
     out = tl.full((ROWS, CONFIG.head_block), 0, tl.float32)
-    for part in tl.range(0, TILING.parts, num_stages=TILING.gate_stages):
+    for part in tl.range(0, TILING.parts, num_stages=TILING.part_stages):
         pair = part * TILING.pairs + tl.arange(0, TILING.pairs)[None, :]
         turn = tiles.rotation(angles_ptr, starts_ptr, job, pair, CONFIG, TILING)
         q = tiles.rotated(C_ptr, C_bias_ptr, slot, head, pair, turn, CONFIG, TILING)

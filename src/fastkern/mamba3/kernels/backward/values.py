@@ -47,7 +47,7 @@ def values_backward_kernel(
         return
 
     d_v = tl.full((ROWS, CONFIG.head_block), 0, tl.float32)
-    for part in tl.range(0, TILING.parts, num_stages=TILING.stages):
+    for part in tl.range(0, TILING.parts, num_stages=TILING.part_stages):
         pair = part * TILING.pairs + tl.arange(0, TILING.pairs)[None, :]
         turn = tiles.rotation(angles_ptr, starts_ptr, job, pair, CONFIG, TILING)
         k = tiles.rotated(B_ptr, B_bias_ptr, slot, head, pair, turn, CONFIG, TILING)
