@@ -1,3 +1,5 @@
+import pickle
+
 import pytest
 import torch
 from torch import nn
@@ -54,3 +56,9 @@ def test_errors_leave_the_model_as_it_was(monkeypatch):
     with pytest.raises(ValueError, match=r"gate\.weight must be finite, got 1"):
         codec.quantize_model(model, 2)
     assert list(model.modules()) == modules
+
+
+def test_a_released_pickle_of_a_report_opens():
+    report = codec.Report(["first"], {})
+    del vars(report)["sizes"], vars(report)["uncalibrated"]
+    assert str(pickle.loads(pickle.dumps(report))) == "Quantised 1 linear layers"

@@ -1,10 +1,12 @@
 import copy
 import pickle
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from fastkern.codec import QuantizedLinear
 from tests.codec.support import relative_error
@@ -50,6 +52,7 @@ def through_data(weight):
         lambda w: w.cpu().numpy(),
         lambda w: pickle.loads(pickle.dumps(w)),
         copy.deepcopy,
+        lambda w: torch.vmap(lambda row: w @ row)(w.clone()),
         torch.tensor,
         nn.Parameter,
         through_data,
@@ -132,3 +135,96 @@ def test_other_writes_raise(layer):
     layer.weight.neg_()
     with pytest.raises(RuntimeError, match="has changed since this weight was read"):
         stale += 1
+
+
+def test_a_weight_keeps_its_values_when_the_layer_is_loaded_or_moved(layer):
+    wanted, before = layer.dequantize(), layer.weight
+    layer.load_state_dict(layer.state_dict() | {"row_scales": 2 * layer.row_scales})
+    assert_same(before, wanted)
+    before = layer.weight
+    layer.to("meta")
+    assert_same(before, 2 * wanted)
+
+
+def test_an_array_that_is_a_copy_can_be_written(layer):
+    assert np.asarray(layer.cpu().weight, dtype=np.float64).flags.writeable
+
+
+def test_a_weight_shows_the_shape_that_it_was_given_in_place(layer):
+    weight = layer.weight
+    weight.t_()
+    assert weight.shape == (64, 24)
+
+
+@torch.inference_mode()
+def test_inference_mode_never_hands_out_the_stand_in(layer):
+    other = layer.dequantize().zero_()
+    with pytest.raises(RuntimeError, match="incompatible tensor type"):
+        other.data = layer.weight
+    other.data = layer.weight.data
+    assert_same(other, layer.dequantize())
+
+
+def test_resetting_a_models_parameters_spares_the_packed_weight(layer):
+    before = layer.dequantize()
+    layer.reset_parameters()
+    assert_same(layer.dequantize(), before)
+
+
+def compiled(source, layer, fullgraph):
+    torch.compiler.reset()
+    names = {"layer": layer, "torch": torch, "F": F, "checkpoint": checkpoint, "__name__": __name__}
+    exec(f"def function(x): {source}", names)
+    return names["function"], torch.compile(
+        names["function"], backend="aot_eager", fullgraph=fullgraph
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.unsanitized
+@pytest.mark.parametrize(
+    "write",
+    [
+        "layer.weight.data += x",
+        "layer.weight += x",
+        "layer.weight = x",
+        "layer.weight.data[3] = 1",
+        "layer.weight[3:] = x[3:]",
+        "layer.weight.T.chunk(2)[1].zero_()",
+        "torch.add(x, 1, out=layer.weight)",
+        "torch.nn.init.eye_(layer.weight)",
+    ],
+)
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_a_compiled_write_takes_effect_or_raises(layer, write, fullgraph):
+    before, other = layer.dequantize(), copy.deepcopy(layer)
+    x = torch.ones_like(before)
+    compiled(write, other, fullgraph)[0](x)
+    try:
+        compiled(write, layer, fullgraph)[1](x)
+    except RuntimeError:
+        assert_same(layer.dequantize(), before)
+    else:
+        assert_same(layer.dequantize(), other.dequantize())
+
+
+@pytest.mark.slow
+@pytest.mark.unsanitized
+@pytest.mark.parametrize(
+    ("read", "fullgraph"),
+    [
+        ("return F.linear(x.to(layer.weight.dtype), layer.weight)", True),
+        ("return x @ layer.weight.data.T", True),
+        ("return layer.weight.double().mul_(2)", True),
+        ("return torch.vmap(lambda row: layer.weight @ row)(x)", True),
+        ("return checkpoint(lambda x: x @ layer.weight.T, x, use_reentrant=False)", True),
+        ("return x.clone().add_(layer.weight)", True),
+        ("w = layer.weight; print(); return x.to(w.dtype) @ w.data.T", False),
+    ],
+)
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_compiled_code_reads_it(layer, read, fullgraph, mode):
+    x = torch.randn_like(layer.dequantize())
+    eager, traced = compiled(read, layer, fullgraph)
+    with mode():
+        assert_same(traced(x), eager(x))

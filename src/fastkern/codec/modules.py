@@ -21,11 +21,16 @@ from fastkern.codec.ops import (
     max_tokens,
 )
 from fastkern.codec.search import DEFAULT_BEAM
-from fastkern.codec.weight import Weight
+from fastkern.codec.weight import Weight, restore_unread_weights
 from fastkern.runtime import autocast
 from fastkern.runtime.checks import FLOATS, check_device, check_dtype, check_is_tensor, check_shape
 from fastkern.runtime.registry import TensorFactory, register
-from fastkern.runtime.torch_compat import buffers_of, is_any_autocast_enabled, parameters_of
+from fastkern.runtime.torch_compat import (
+    buffers_of,
+    is_any_autocast_enabled,
+    parameters_of,
+    read_only_in_graph,
+)
 
 
 class QuantizedLinear(nn.Linear):
@@ -120,14 +125,19 @@ class QuantizedLinear(nn.Linear):
 
         Its dtype, shape and device cost nothing. A write to it, to its `data` or to a view encodes
         the whole weight again, which adds a rounding error, and warns of that. Inside compiled
-        code it is a plain copy.
+        code it is a copy, and a graph that writes to it fails to compile.
         """
+        if is_dynamo_compiling():
+            return read_only_in_graph(self.dequantize(), "a quantised layer's weight")
         return self.dequantize() if is_compiling() else Weight.of(self, self._like)
 
     @weight.setter
     def weight(self, value: Tensor) -> None:
         check_is_tensor("weight", value)
         Weight.of(self, self._like).data = value
+
+    def reset_parameters(self) -> None:
+        """Does nothing: code that initialises a model's layers must not erase a packed weight."""
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         """Adds `param` under `name`, as `nn.Module` does, but raises `TypeError` for `weight`."""
@@ -246,6 +256,7 @@ class QuantizedLinear(nn.Linear):
         return f"{sizes}, bias={self.bias is not None}, bits={self.bits}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        restore_unread_weights(self)
         held = buffers_of(self)
         packed = {name: held[name] for name in PackedWeight._fields if name in held}
         held.update(dict.fromkeys(packed))
@@ -258,6 +269,7 @@ class QuantizedLinear(nn.Linear):
         return self
 
     def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
+        restore_unread_weights(self)
         codebooks = self.codebooks
         super()._load_from_state_dict(*arguments, **options)
         if self.codebooks is not codebooks:

@@ -43,6 +43,10 @@ class Report:
     sizes: dict[str, Size] = field(default_factory=dict)
     uncalibrated: list[str] = field(default_factory=list)
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        # Reports that version 0.1.0 pickled lack these two.
+        vars(self).update({"sizes": {}, "uncalibrated": []}, **state)
+
     @property
     def bytes_before(self) -> int:
         """The size of the whole model as it was."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
@@ -12,7 +13,14 @@ from torch import Tensor
 
 from fastkern.codec.encoder import PackedWeight, encode
 from fastkern.codec.format import BITS_PER_STAGE
-from fastkern.runtime.torch_compat import CopiedAsParameter, map_instances, version_of
+from fastkern.runtime.torch_compat import (
+    CopiedAsParameter,
+    has_storage,
+    map_instances,
+    never_compiled,
+    version_of,
+    without_subclass_functions,
+)
 
 if TYPE_CHECKING:
     from fastkern.codec.modules import QuantizedLinear
@@ -24,6 +32,14 @@ _METADATA = [
     *(getattr(Tensor, name).__get__ for name in _ATTRIBUTES),
     *(getattr(Tensor, name) for name in _METHODS),
 ]
+_unread: weakref.WeakSet[_Source] = weakref.WeakSet()
+
+
+def restore_unread_weights(layer: QuantizedLinear) -> None:
+    """Call it before the layer is loaded or moved: a weight taken earlier keeps its values."""
+    for source in list(_unread):
+        if source.layer is layer and not layer.indices.is_meta:
+            source.dense()
 
 
 class Weight(CopiedAsParameter):
@@ -99,8 +115,16 @@ class Weight(CopiedAsParameter):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        if func in _METADATA:
+        if func in _METADATA and args[0]._view is None:
             return super().__torch_function__(func, (cls,), args, kwargs)
+        return cls._on_values(func, args, kwargs)
+
+    @staticmethod
+    @never_compiled
+    def _on_values(
+        func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None
+    ) -> Any:
+        """Compiled, it would miss the writes."""
         sources: list[_Source] = []
 
         def unwrap(weight: Weight) -> Tensor:
@@ -112,8 +136,8 @@ class Weight(CopiedAsParameter):
         for source in sources:
             source.keep_writes()
             result = map_instances(Tensor, source.adopt, result)
-        if isinstance(result, np.ndarray):
-            result.flags.writeable = False
+            if isinstance(result, np.ndarray) and source.holds(result):
+                result.flags.writeable = False
         return result
 
     @classmethod
@@ -125,6 +149,11 @@ class Weight(CopiedAsParameter):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         """Serves the few readers that only the dispatcher sees, such as `torch.tensor`."""
+        if func.__name__.startswith("_has_compatible_shallow_copy_type"):
+            # In inference mode, `other.data = weight` asks here, and would take the stand-in.
+            with without_subclass_functions():
+                if any(Tensor.is_meta.__get__(each) for each in args):  # type: ignore[attr-defined]
+                    return False
         args, options = map_instances(Weight, Weight._unwrapped, (args, kwargs or {}))
         return func(*args, **options)
 
@@ -135,12 +164,14 @@ class _Source:
     def __init__(self, layer: QuantizedLinear, like: Tensor) -> None:
         self.layer, self.like = layer, like
         self._dense: Tensor | None = None
+        _unread.add(self)
 
     def dense(self) -> Tensor:
         if self._dense is None:
             # An inference tensor would not count writes.
             with torch.inference_mode(False):
                 self._dense = self._restored()
+            _unread.discard(self)
             self._version, self._indices = version_of(self._dense), self.layer.indices.clone()
         return self._dense
 
@@ -149,12 +180,16 @@ class _Source:
 
     def adopt(self, tensor: Tensor) -> Tensor:
         """Makes a view of the dense tensor a `Weight`, and returns any other tensor as it is."""
-        is_plain = type(tensor) is Tensor and tensor.layout == torch.strided
+        is_plain = type(tensor) is Tensor and has_storage(tensor)
         if not is_plain or tensor.untyped_storage() is not self.dense().untyped_storage():
             return tensor
         view = tensor.as_subclass(Weight)
         view._source, view._view = self, tensor
         return view
+
+    def holds(self, array: np.ndarray[Any, Any]) -> bool:
+        memory = self.dense().untyped_storage()
+        return 0 <= array.ctypes.data - memory.data_ptr() < memory.nbytes()
 
     def keep_writes(self) -> None:
         dense = self.dense()

@@ -150,6 +150,20 @@ def has_global_hooks() -> bool:
     return bool(every._global_forward_hooks or every._global_forward_pre_hooks)
 
 
+without_subclass_functions: Any = torch._C.DisableTorchFunctionSubclass
+
+
+def never_compiled(function: _T) -> _T:
+    """As `torch.compiler.disable`, but it imports the compiler only when `function` is called."""
+    disable: Callable[[_T], _T] = _private("_disable_dynamo", lambda each: each)
+    return disable(function)
+
+
+def has_storage(tensor: Tensor) -> bool:
+    """A sparse tensor has none, and neither has one that `vmap` or `grad` wraps."""
+    return bool(torch._C._has_storage(tensor))
+
+
 def version_of(tensor: Tensor) -> int:
     """Grows with each write to the tensor or its views."""
     return tensor._version
@@ -160,6 +174,35 @@ def map_instances(kind: type[_T], function: Callable[[_T], Any], nested: Any) ->
     if isinstance(nested, torch.Size):
         return nested
     return _pytree.tree_map_only(kind, function, nested)
+
+
+def read_only_in_graph(tensor: Tensor, name: str) -> Tensor:
+    """Makes compiling fail if the graph being traced writes to the tensor or a view of it."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_check_when_traced)
+    return tensor
+
+
+def _check_when_traced(context: Any) -> None:
+    tensor = context.get_local("tensor").as_proxy().node.meta["example_value"]
+    name, version = context.get_local("name").as_python_constant(), tensor._version
+
+    def check(graph: torch.fx.GraphModule) -> None:
+        values = (node.meta.get("example_value") for node in graph.graph.nodes)
+        # `data` shares the memory, but counts its writes apart.
+        for value in (tensor, *values):
+            has_memory = isinstance(value, Tensor) and has_storage(value)
+            if has_memory and torch._C._is_alias_of(value, tensor) and value._version > version:
+                raise RuntimeError(f"{name} cannot be written inside compiled code")
+
+    tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    tracer.output.add_graph_finalizer(check)
+
+
+def is_compiled(function: object) -> bool:
+    """Whether `torch.compile` returned this function."""
+    return hasattr(function, "_torchdynamo_orig_callable")
 
 
 def without_compile_wrappers(name: str) -> str:
