@@ -4,6 +4,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 from fastkern import codec
 from fastkern.codec.calibration import blocks, moments, replay, tuning
@@ -284,3 +285,41 @@ def test_a_budget_goes_to_the_layers_that_matter(budget):
 def test_bad_input(options, kind, message):
     with pytest.raises(kind, match=message):
         codec.quantize_model(Model(1), **{"bits": 2} | options)
+
+
+def test_a_data_loader_of_a_tensor_dataset():
+    dense, rows = Model(1), torch.cat(tokens())
+    loader = DataLoader(TensorDataset(rows), batch_size=5)
+    wanted = quantized(dense, calibration=rows.split(5))
+    assert same_state(quantized(dense, calibration=loader), wanted)
+    with pytest.raises(TypeError, match="pairs, give the inputs"):
+        quantized(dense, calibration=DataLoader(TensorDataset(rows, rows)))
+
+
+@pytest.mark.parametrize("ids", [[[1, 2]], torch.tensor([1, 2])])
+def test_token_ids_that_are_no_batch_are_named(ids):
+    with pytest.raises(TypeError, match=r"input_ids must be a tensor \(batch, length\)"):
+        quantized(Model(1), calibration=[{"input_ids": ids}])
+
+
+def test_a_models_own_error_names_the_calibration_input():
+    with pytest.raises(RuntimeError, match=r"calibration inputs of shapes \[\(2, 3\)"):
+        quantized(Model(1), calibration=[torch.rand(2, 3)])
+
+
+@pytest.mark.parametrize("part", ["model", "forward", "blocks"])
+def test_a_compiled_model_is_calibrated_as_the_plain_one(part):
+    def backend(*_):
+        raise AssertionError("calibration compiled the model")
+
+    model, batches = Model(2), tokens()
+    wanted, given = quantized(model, calibration=batches, epochs=1), model
+    if part == "model":
+        given = torch.compile(model, backend=backend)
+    elif part == "forward":
+        model.forward = torch.compile(model.forward, backend=backend)
+    else:
+        for block in model.layers:
+            block.compile(backend=backend)
+    codec.quantize_model(given, 2, calibration=batches, epochs=1, beam=4)
+    assert same_state(model, wanted)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -17,9 +18,11 @@ from fastkern.codec.calibration.tuning import DEFAULT_EPOCHS, Factors
 from fastkern.codec.calibration.working_copy import device_of
 from fastkern.codec.checkpoint import Checkpoint
 from fastkern.codec.encoder import Encoder, PackedWeight, check_weight, progress_bar
+from fastkern.codec.modules import QuantizedLinear
 from fastkern.codec.report import Report, make_report
 from fastkern.codec.search import DEFAULT_BEAM
 from fastkern.codec.targets import (
+    KEPT_IN_FP32,
     Target,
     as_target,
     check_model,
@@ -89,6 +92,14 @@ def _replacement(target: Target, packed: list[PackedWeight], tuned: Factors | No
         factors = tuned.rows[target.name].to(weight.row_scales)
         packed = [weight._replace(row_scales=weight.row_scales * factors)]
     return target.replacement(packed)
+
+
+def _restore_packed_weight(layer: nn.Linear, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Version 0.1.0 quantised the layers that a model keeps in fp32, and its states must load."""
+    keys = [prefix + field for field in PackedWeight._fields]
+    if all(key in state for key in keys):
+        packed = PackedWeight(*map(state.pop, keys))
+        state[f"{prefix}weight"] = QuantizedLinear(packed, None, torch.float32).dequantize()
 
 
 def quantize_model(
@@ -162,7 +173,9 @@ def quantize_model(
     batches = [] if calibration is None else read_batches(calibration)
 
     where = device or device_of(model)
-    with torch.inference_mode(False), torch.no_grad(), autocast.suspended(where):
+    # Calibration works through hooks, which compiled code would trace or miss.
+    eager = torch.compiler.set_stance("force_eager") if batches else nullcontext()
+    with eager, torch.inference_mode(False), torch.no_grad(), autocast.suspended(where):
         calibrator = None
         if batches and targets:
             calibrator = Calibrator(model, targets, batches, device, seed, progress)
@@ -179,6 +192,9 @@ def quantize_model(
         layers = {t.name: _replacement(t, packed.pop(t.name), tuned) for t in targets}
         report = make_report(model, layers, left)
         replace_layers(model, layers)
+        for name, reason in left.items():
+            if reason == KEPT_IN_FP32:
+                modules[name].register_load_state_dict_pre_hook(_restore_packed_weight)
         for name, factors in tuned.gains.items() if tuned else ():
             gain = model.get_parameter(name)
             gain.copy_(gain * factors.to(gain.device))

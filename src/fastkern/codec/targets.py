@@ -130,6 +130,7 @@ class ExpertsTarget(Target):
 KINDS: tuple[type[Target], ...] = (LinearTarget, Conv1DTarget, ExpertsTarget)
 QUANTIZED: tuple[type[nn.Module], ...] = (QuantizedLinear, QuantizedExperts)
 """The classes of their replacements."""
+KEPT_IN_FP32 = "the model keeps it in fp32"
 
 
 def check_model(model: object) -> None:
@@ -162,7 +163,7 @@ def find_targets(model: nn.Module, skip: Iterable[str] = ()) -> tuple[list[Targe
     check_model(model)
     modules = dict(model.named_modules(remove_duplicate=False))
     excluded = dict.fromkeys(_adapters(modules), "part of an adapter")
-    excluded |= dict.fromkeys(_kept_in_fp32(model, modules), "the model keeps it in fp32")
+    excluded |= dict.fromkeys(_kept_in_fp32(model, modules), KEPT_IN_FP32)
     excluded |= dict.fromkeys(_skipped(modules, skip), "named in skip")
     ties, targets, left = _ties(model), [], {}
     for name, module in modules.items():

@@ -46,7 +46,12 @@ class Batch:
             in_fp32 = device.type == "cpu" and tensor.is_floating_point()
             return tensor.detach().to(device, torch.float32 if in_fp32 else None, copy=True)
 
-        return model(*map_tensors(moved, self.args), **map_tensors(moved, self.kwargs))
+        try:
+            return model(*map_tensors(moved, self.args), **map_tensors(moved, self.kwargs))
+        except Exception as error:
+            shapes = map_tensors(lambda tensor: tuple(tensor.shape), [*self.args, self.kwargs])
+            error.add_note(f"The model was called on calibration inputs of shapes {shapes!r:.300}")
+            raise
 
     def without_padding(self, tensor: Tensor) -> Tensor:
         """The rows `(positions, width)` that no mask of a fitting shape marks as padding."""
@@ -68,15 +73,30 @@ def _split_rows(tokens: Tensor) -> tuple[Tensor, ...]:
     return torch.split(tokens, max(_TOKENS_PER_BATCH // max(tokens.shape[1], 1), 1))
 
 
+def _check_token_ids(ids: object, number: int) -> None:
+    """A tokenizer gives lists by default, and a dataset's rows have no batch axis."""
+    if isinstance(ids, list | tuple) or (isinstance(ids, Tensor) and ids.ndim < 2):
+        found = f"shape {tuple(ids.shape)}" if isinstance(ids, Tensor) else type(ids).__name__
+        raise TypeError(
+            f"calibration's input_ids must be a tensor (batch, length), got {found} in item "
+            f"{number}; tokenise with return_tensors='pt', and batch a dataset with a DataLoader"
+        )
+
+
 def _batches(item: object, number: int) -> list[Batch]:
+    if isinstance(item, list | tuple) and len(item) == 1:
+        # So a DataLoader gives the batches of a TensorDataset.
+        (item,) = item
     if isinstance(item, Tensor):
         return [Batch((part,), {}) for part in (_split_rows(item) if _is_tokens(item) else [item])]
     if not isinstance(item, Mapping):
+        advice = "; of (input, label) pairs, give the inputs" * isinstance(item, list | tuple)
         raise TypeError(
             "calibration must hold tensors or dicts of keyword arguments, "
-            f"got {type(item).__name__} as item {number}"
+            f"got {type(item).__name__} as item {number}{advice}"
         )
     kwargs = {key: value for key, value in item.items() if key != "use_cache"}
+    _check_token_ids(kwargs.get("input_ids"), number)
     is_text = kwargs.keys() <= _TOKEN_KEYS and all(map(_is_tokens, kwargs.values()))
     if not is_text or len({value.shape for value in kwargs.values()}) != 1:
         return [Batch((), kwargs)]

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import copy
 from itertools import chain
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from fastkern.runtime.torch_compat import is_compiled
 
 
 def working_copy(model: nn.Module, device: torch.device | None = None) -> nn.Module:
@@ -26,6 +29,11 @@ def working_copy(model: nn.Module, device: torch.device | None = None) -> nn.Mod
                 is_parameter = isinstance(tensor, nn.Parameter)
                 copies[id(tensor)] = nn.Parameter(data, False) if is_parameter else data
     copied = copy.deepcopy(model, copies).eval()
+    for module, twin in zip(model.modules(), copied.modules(), strict=True):
+        # After `model.forward = torch.compile(model.forward)`, the copy would run the original.
+        forward: Any = vars(module).get("forward")
+        if is_compiled(forward) and forward.__wrapped__ == MethodType(type(module).forward, module):
+            del twin.forward
     is_for_cpu = (device or device_of(model)).type == "cpu"
     return copied.to("cpu", torch.float32) if is_for_cpu else copied
 
