@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import sys
 
@@ -19,12 +20,20 @@ def fp32_names(model: nn.Module) -> list[str]:
 
 def enable_save_pretrained(model: nn.Module) -> None:
     """Without this, `save_pretrained` writes a folder that loads with random weights."""
-    if not any(map(_is_pretrained, model.modules())):
+    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
+    if base is None:
         return
-    if tuple(map(int, sys.modules["transformers"].__version__.split(".")[:2])) >= _FIRST_SUPPORTED:
-        # The codec's one call upwards: whoever saves the model need not have imported this.
-        name = "fastkern.integrations.transformers.quantization.quantizer"
-        importlib.import_module(name).attach(model)
+    if tuple(map(int, sys.modules["transformers"].__version__.split(".")[:2])) < _FIRST_SUPPORTED:
+        return
+    # `model` may be a part of the one that is saved, and a module does not know what holds it.
+    alive = [each for each in gc.get_objects() if issubclass(type(each), base)]
+    parts = set(model.modules())
+    for each in alive:
+        is_built = "training" in vars(each)
+        if is_built and not parts.isdisjoint(each.modules()):
+            # The codec's one call upwards: whoever saves the model need not have imported this.
+            name = "fastkern.integrations.transformers.quantization.quantizer"
+            importlib.import_module(name).attach(each)
 
 
 def _is_pretrained(module: nn.Module) -> bool:

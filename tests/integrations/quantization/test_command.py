@@ -1,7 +1,9 @@
 import json
 import re
+import shutil
 
 import pytest
+import safetensors.torch
 import torch
 import transformers as hf
 
@@ -182,3 +184,22 @@ def test_batches_keep_every_token_in_order(tokenizer):
     batches = corpus.as_batches(list(range(53)), tokenizer, 10)
     assert [batch.shape for batch in batches] == [(4, 10), (1, 10), (1, 3)]
     assert torch.cat([batch.flatten() for batch in batches]).tolist() == list(range(53))
+
+
+@pytest.mark.parametrize("fault", ["truncated", "lacks 1", "must be a folder", "--device must"])
+def test_a_broken_model_or_device_is_named(source, tmp_path, fault, capsys):
+    model = shutil.copytree(source, tmp_path / "model")
+    file, arguments = model / "model.safetensors", []
+    if fault == "truncated":
+        file.write_bytes(file.read_bytes()[:-9])
+    elif fault == "lacks 1":
+        tensors = safetensors.torch.load(file.read_bytes())
+        del tensors["model.layers.0.mlp.up_proj.weight"]
+        file.write_bytes(safetensors.torch.save(tensors, {"format": "pt"}))
+    elif fault == "must be a folder":
+        model = tmp_path / "absent"
+    else:
+        arguments = ["--device", "meta"]
+    assert main(["quantize", str(model), "--output", str(tmp_path / "out"), *arguments]) == 1
+    assert fault in capsys.readouterr().err
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]

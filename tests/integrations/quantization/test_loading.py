@@ -96,11 +96,37 @@ def test_other_heads_load_the_same_folder(tmp_path):
     assert_same(classifier.model.state_dict(), model.model.state_dict())
 
 
-def test_a_model_saves_when_only_its_base_was_quantised(tmp_path):
-    model = build("mixtral")
-    codec.quantize_model(model.model, 2, **QUICK)
+@pytest.mark.parametrize("part", ["model", "model.layers", "model.layers.0.self_attn"])
+def test_a_model_saves_when_only_a_part_was_quantised(tmp_path, part, monkeypatch):
+    model, other = build("mixtral"), build("mixtral")
+    codec.quantize_model(model.get_submodule(part), 2, **QUICK)
     model.save_pretrained(tmp_path)
     assert_same(type(model).from_pretrained(tmp_path).state_dict(), model.state_dict())
+    assert not hasattr(other, "hf_quantizer")
+    monkeypatch.delitem(hf.quantizers.auto.AUTO_QUANTIZER_MAPPING, "fastkern")
+    monkeypatch.delitem(hf.quantizers.auto.AUTO_QUANTIZATION_CONFIG_MAPPING, "fastkern")
+    with pytest.raises(RuntimeError, match="mismatched"):
+        type(model).from_pretrained(tmp_path)
+
+
+def test_a_model_saves_with_a_layer_that_was_put_in_by_hand(tmp_path):
+    model = build("llama")
+    model.lm_head = codec.QuantizedLinear.from_linear(model.lm_head, 2, **QUICK)
+    assert not codec.quantize_model(model, 4, skip="*").quantized
+    model.save_pretrained(tmp_path)
+    assert_same(type(model).from_pretrained(tmp_path).state_dict(), model.state_dict())
+
+
+def test_a_released_state_with_a_quantised_fp32_layer_loads():
+    released, model = build("t5", torch.float16), build("t5", torch.float16)
+    name = "encoder.block.0.layer.1.DenseReluDense.wo"
+    layer = codec.QuantizedLinear.from_linear(released.get_submodule(name).float(), 2, **QUICK)
+    released.set_submodule(name, layer)
+    model.get_submodule(name).float()
+    codec.quantize_model(released, 2, **QUICK)
+    assert name in codec.quantize_model(model, 2, **QUICK).left
+    model.load_state_dict(released.state_dict())
+    assert_same(model.get_submodule(name).weight.data, layer.dequantize())
 
 
 def test_layers_kept_in_fp32_stay_dense(tmp_path, device):

@@ -196,3 +196,11 @@ def test_generate_with_a_compiled_step(tmp_path, device):
         model.forward = torch.compile(model.forward, fullgraph=True, backend="aot_eager")
     found = model.generate(ids, cache_implementation="static", **options)
     assert relative_error(torch.cat(found.logits), torch.cat(wanted.logits)) < 1e-3
+
+
+def test_initialising_a_model_again_spares_its_quantised_layers():
+    model = build("llama")
+    codec.quantize_model(model, 2, **QUICK)
+    wanted = logits(model)
+    model.init_weights()
+    assert_same(logits(model), wanted)

@@ -36,6 +36,8 @@ def run(options: Namespace) -> None:
     files = [path for path in (options.calibration, options.evaluation) if path]
     output = Output(options.output, options.overwrite, [Path(options.model), *files])
     device = _device(options.device)
+    if options.model.startswith(("/", ".")) and not Path(options.model).is_dir():
+        raise FileNotFoundError(f"MODEL must be a folder or a name on the Hub, got {options.model}")
     config = AutoConfig.from_pretrained(options.model)
     if getattr(config, "quantization_config", None):
         raise ValueError(f"MODEL must be dense, but {options.model} is quantised already")
@@ -93,14 +95,26 @@ def run(options: Namespace) -> None:
 def _device(name: str | None) -> torch.device:
     try:
         device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
-        return torch.empty(0, device=device).device
+        # Reading a value back rules out the meta device.
+        probe = torch.zeros(1, device=device)
+        probe.item()
+        return probe.device
     except (AssertionError, RuntimeError) as error:
         raise ValueError(f"--device must name a device of this machine, got {name!r}") from error
 
 
 def _load_dense(options: Namespace, device: torch.device) -> Any:
     """A model that would take over half of the GPU's free memory stays on the CPU."""
-    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=options.dtype)
+    try:
+        model, loading = AutoModelForCausalLM.from_pretrained(
+            options.model, dtype=options.dtype, output_loading_info=True
+        )
+    except SafetensorError as error:
+        raise ValueError(f"a file of {options.model} is truncated or damaged ({error})") from error
+    if missing := sorted(loading["missing_keys"]):
+        raise ValueError(
+            f"MODEL must hold all its weights, but lacks {len(missing)}, such as {missing[0]}"
+        )
     if device.type != "cuda":
         return model
     if model.dtype == torch.float32:

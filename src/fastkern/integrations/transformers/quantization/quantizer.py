@@ -126,8 +126,6 @@ def attach(model: nn.Module) -> None:
         is_new = isinstance(module, PreTrainedModel) and not getattr(module, "hf_quantizer", None)
         if is_new and layers.quantized_layers(module):
             module.hf_quantizer = FastkernQuantizer(FastkernConfig())
-    quantizer = getattr(model, "hf_quantizer", None)
-    # One without a head may lie inside the model that is saved, which shares only its config.
-    is_headless = isinstance(model, PreTrainedModel) and model.get_output_embeddings() is None
-    if is_headless and isinstance(quantizer, FastkernQuantizer):
-        quantizer.record(model)
+    for layer in layers.quantized_layers(model).values():
+        # Otherwise `init_weights` would take it for a new linear layer.
+        layer._is_hf_initialized = True
