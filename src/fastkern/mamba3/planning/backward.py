@@ -89,7 +89,7 @@ def tiling(gpu: Gpu, config: Config, dtype: torch.dtype) -> Tiling:
             rows, pairs = 64, min(config.pair_block, 32)
         elif gpu.arch < BLACKWELL and not config.is_mimo:
             rows = 64
-    elif itemsize == 4 and gpu.arch >= BLACKWELL:
+    if gpu.arch >= BLACKWELL and (itemsize == 4 or config.is_mimo):
         rows = 16
     tokens = rows // config.rank_block
     head_bytes = itemsize * sum(_pass_buffers(config, rows).values())
