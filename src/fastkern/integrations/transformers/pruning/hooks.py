@@ -63,7 +63,8 @@ def _check_not_packed(arguments: Kwargs) -> None:
 class TokenPruning:
     """The pruning of one model, as `enable_token_pruning` returns it.
 
-    Leaving it as a context manager disables it.
+    That function finds the `model` that holds the `decoder`, and checks `keep` and the `options`,
+    so do not make one yourself. Leaving it as a context manager disables it.
 
     Attributes:
         keep: The schedule: for each layer after which it prunes, the share that stays.
