@@ -42,6 +42,9 @@ def test_compiles_without_a_break(kind, tmp_path, device):
     torch.compiler.reset()
     model = load_quantized(kind, tmp_path / "dense", device)
     codec.quantize_model(model, 4, **QUICK)
+    if kind == "t5":
+        # transformers copies the config to make T5's cache, which torch 2.11 cannot trace.
+        model.decoder.config.use_cache = False
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     assert relative_error(logits(compiled), logits(model)) < 1e-4
     compiled.save_pretrained(tmp_path / "saved")
