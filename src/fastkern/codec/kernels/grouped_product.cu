@@ -13,8 +13,8 @@ constexpr int BYTES = 4 * WORDS, STEP_VECTORS = 32 * BYTES, DEPTH = TOKEN_TILES 
 struct Routing {
   int pairs[MAX_EXPERTS + 1], tiles[MAX_EXPERTS + 1];
 
-  // For one warp, once `pairs` is filled.
-  INLINE void count_tiles(int experts) {
+  // For one warp, once `pairs` is filled. Returns the total.
+  INLINE int count_tiles(int experts) {
     int total = 0;
     if (lane_index() == 0) tiles[0] = 0;
     for (int first = 0; first < experts; first += 32) {
@@ -24,6 +24,7 @@ struct Routing {
       tiles[expert + 1] = end;
       total = shuffle_word(end, 31);
     }
+    return total;
   }
 
   INLINE int expert_of(int tile, int experts) const {
@@ -37,6 +38,17 @@ struct Routing {
 struct Shared {
   Tables tables;
   Routing routing;
+  // The block's tasks. They wait here, since no tile has a register to spare.
+  u32 first_task, end_task;
+
+  // For one warp.
+  INLINE void choose_tasks(const Arguments& a, u32 tiles) {
+    const u32 tasks = tiles * cdiv(u32(a.out_features), ROWS);
+    // Neighbouring tasks have the same tokens, which a block's warps then find in L1.
+    const u32 share = tasks / block_count(), extra = tasks % block_count(), block = block_index();
+    const u32 first = block * share + min(block, extra);
+    if (lane_index() == 0) first_task = first, end_task = first + share + (block < extra);
+  }
 };
 
 struct Task {
@@ -97,7 +109,7 @@ struct Lane {
     float addends[HALVES] = {};
     if (const auto bias = static_cast<const Real*>(a.bias)) FOR(half, HALVES) {
       const int row = min(first_row + 8 * half, int(a.out_features) - 1);
-      const i64 offset = task.expert * a.bias_strides[0] + row * a.bias_strides[1];
+      const i64 offset = u32(task.expert) * a.bias_strides[0] + row * a.bias_strides[1];
       addends[half] = to_float(load(bias + offset));
     }
     // The sums of tokens 2t and 2t + 1 lie in lane t of each four.
@@ -172,9 +184,14 @@ INLINE void run(const Arguments& a, const Tables& tables, const Task& task, bool
 }
 
 template <bool ON_GRID>
-INLINE void run_all(const Arguments& a, const Shared& shared, u32 first, u32 end, bool is_few) {
-  ROLLED for (u32 task = first; task < end; task += WARPS)
+INLINE void run_all(const Arguments& a, const Shared& shared) {
+  // The shuffles show the compiler that a warp's lanes branch together.
+  u32 task = shuffle_word(shared.first_task + warp_index(), 0);
+  ROLLED for (; task < shuffle_word(shared.end_task, 0); task += WARPS) {
+    // A few warps' own loads are too few to keep the memory busy.
+    const bool is_few = shared.end_task - shared.first_task <= WARPS / 2;
     run<ON_GRID>(a, shared.tables, Task(a, shared.routing, task), is_few);
+  }
 }
 
 KERNEL void grouped_product(const Arguments a) {
@@ -184,20 +201,11 @@ KERNEL void grouped_product(const Arguments a) {
     shared.routing.pairs[expert] = load_from_l2(a.starts + expert);
   const bool is_on_grid = shared.tables.fill(codebooks, true);
   sync_block();
-  if (uniform_warp_index() == 0) shared.routing.count_tiles(a.experts);
+  if (uniform_warp_index() == 0) shared.choose_tasks(a, shared.routing.count_tiles(a.experts));
   sync_block();
 
-  // The shuffle shows the compiler that a warp's lanes branch together.
-  const u32 tiles = shuffle_word(shared.routing.tiles[a.experts], 0);
-  const u32 tasks = tiles * cdiv(u32(a.out_features), ROWS);
-  // Neighbouring tasks have the same tokens, which a block's warps then find in L1.
-  const u32 share = tasks / block_count(), extra = tasks % block_count(), block = block_index();
-  const u32 first = block * share + min(block, extra), count = share + (block < extra);
-  // A few warps' own loads are too few to keep the memory busy.
-  const bool is_few = count <= WARPS / 2;
-  const u32 own = first + uniform_warp_index(), end = first + count;
-  if (is_on_grid) run_all<true>(a, shared, own, end, is_few);
-  else run_all<false>(a, shared, own, end, is_few);
+  if (is_on_grid) run_all<true>(a, shared);
+  else run_all<false>(a, shared);
   // Even without a task, this kernel must not end before its predecessor.
   wait_for_predecessor();
 }
