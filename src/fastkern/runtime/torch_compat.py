@@ -189,11 +189,12 @@ def _check_when_traced(context: Any) -> None:
     name, version = context.get_local("name").as_python_constant(), tensor._version
 
     def check(graph: torch.fx.GraphModule) -> None:
-        values = (node.meta.get("example_value") for node in graph.graph.nodes)
+        values: Any = (node.meta.get("example_value") for node in graph.graph.nodes)
         # `data` shares the memory, but counts its writes apart.
         for value in (tensor, *values):
             has_memory = isinstance(value, Tensor) and has_storage(value)
-            if has_memory and torch._C._is_alias_of(value, tensor) and value._version > version:
+            is_alias = has_memory and torch._C._is_alias_of(value, tensor)  # type: ignore[attr-defined]
+            if is_alias and value._version > version:
                 raise RuntimeError(f"{name} cannot be written inside compiled code")
 
     tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
