@@ -128,3 +128,15 @@ def test_graphs_and_memory(tokens):
     x.normal_()
     graph.replay()
     check(layer, layer(x) / 64, lambda _: result)
+
+
+@pytest.mark.parametrize("tokens", [2, 300])
+def test_training_keeps_no_dense_weight_for_the_backward_pass(device, tokens):
+    layer, saved = random_layer(512, 64, device), []
+    x = torch.randn(tokens, 64, device=device, dtype=torch.float16, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        y = layer(x)
+    assert saved
+    assert max(tensor.numel() for tensor in saved) < 512 * 64
+    y[:, 7].sum().backward()
+    torch.testing.assert_close(x.grad, layer.dequantize()[7].expand_as(x))

@@ -32,7 +32,7 @@ class Checkpoint:
         for value in inputs:
             if isinstance(value, Tensor):
                 flat = value.detach().to_dense().flatten().contiguous()
-                self._digest.update(flat.view(torch.uint8).numpy(force=True))
+                self._digest.update(flat.view(torch.uint8).numpy(force=True).data)
                 value = value.dtype, value.shape
             self._digest.update(repr(value).encode())
 

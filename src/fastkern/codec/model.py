@@ -187,7 +187,7 @@ def quantize_model(
         packed = calibrator.quantize(encoders, kept) if calibrator else {}
         unreached = [target for target in targets if target.name not in packed]
         packed |= _encode_plainly(unreached, encoders, device, kept, progress)
-        tuned = calibrator and calibrator.tune(packed, _norm_gains(model, skip), epochs)
+        tuned = calibrator.tune(packed, _norm_gains(model, skip), epochs) if calibrator else None
 
         layers = {t.name: _replacement(t, packed.pop(t.name), tuned) for t in targets}
         report = make_report(model, layers, left)

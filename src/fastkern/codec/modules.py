@@ -209,6 +209,8 @@ class QuantizedLinear(nn.Linear):
         # The op makes the same switch, at more cost to the host. A subclass's size may be symbolic.
         if (
             type(x) is Tensor
+            # Autograd would keep the dense weight until the backward pass.
+            and not x.requires_grad
             and x.numel() > self._max_tokens * self.in_features
             and self.in_features * self.out_features * x.itemsize <= SLAB_BYTES
         ):

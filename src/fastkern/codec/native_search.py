@@ -29,7 +29,7 @@ def library() -> ctypes.CDLL | None:
     digest = hashlib.sha256(_SOURCE.read_bytes() + machine.encode()).hexdigest()[:16]
     build = functools.partial(native.shared_library, _SOURCE, ["-O3", "-pthread", *flags])
     try:
-        built = ctypes.CDLL(cache.cached(f"search-{digest}.so", build))
+        built = ctypes.CDLL(str(cache.cached(f"search-{digest}.so", build)))
     except (OSError, RuntimeError) as error:
         warnings.warn(
             f"fastkern could not build its C++ search, so encoding on a CPU is slower: {error}",

@@ -35,7 +35,7 @@ class Calibrator:
         for module in self._model.modules():
             # A block that is run again would find its own keys and values in the cache.
             if hasattr(getattr(module, "config", None), "use_cache"):
-                module.config.use_cache = False  # type: ignore[union-attr, assignment]
+                module.config.use_cache = False  # type: ignore[union-attr]
         self._targets = [replace(t, module=self._model.get_submodule(t.name)) for t in targets]
         self._blocks = find_blocks(self._model, {t.module: t.size for t in self._targets})
         self._batches, self._device, self._seed, self._progress = batches, device, seed, progress

@@ -128,7 +128,7 @@ class Replay:
             return None
         errors = F.linear(exact - x, target.weights[0].to(x.dtype)).float()
         writers = [writer.name for writer in self._residual_writers]
-        if target.name in writers:
+        if target.name in writers and quantized.first_input is not None:
             # What it adds to the residual stream can also undo the errors already in that.
             errors += before - quantized.first_input
             for name in writers[: writers.index(target.name)]:

@@ -123,7 +123,8 @@ def sensitivities(
     """By the name of each target that the blocks use. It uses up their calls."""
     targets = [target for block in blocks for target in block.targets]
     probed = batches[:_GRADIENT_BATCHES]
-    probes, error_powers = _probe(model, blocks, targets, probed, device, seed), {}
+    probes = _probe(model, blocks, targets, probed, device, seed)
+    error_powers: dict[str, float] = {}
     share = len(probed) / len(batches)
     output_powers = {name: power / share for name, power in probes.output_powers.items()}
     for block in blocks:

@@ -71,7 +71,7 @@ def quantize_blocks(
     advance: Callable[[int], object],
 ) -> dict[str, list[PackedWeight]]:
     """The packed weights, on the CPU, of each target that the blocks use."""
-    done = {}
+    done: dict[str, list[PackedWeight]] = {}
     for block in blocks:
         with on_device(block.module, device):
             done |= _quantize_block(block, encoders, checkpoint, advance)
