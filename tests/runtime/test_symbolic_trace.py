@@ -3,7 +3,7 @@ import torch
 
 from fastkern.runtime import registry
 
-# These look at their tensors in Python before they call an op.
+# These look at their tensors in Python before they call an op, or unpack its results.
 UNTRACEABLE = (
     "add_bias_ncdhw",
     "sketch_rank",
@@ -11,7 +11,9 @@ UNTRACEABLE = (
     "prune_visual_tokens",
     "rater_attention",
     "pack_varlen_batch",
+    "conv_input_ndhwc",
     "QuantizedLinear",
+    "QuantizedExperts",
     "Mamba3Mixer",
 )
 TRACEABLE = [entry for entry in registry.entries() if entry.name.split(".")[1] not in UNTRACEABLE]

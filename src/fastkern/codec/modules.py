@@ -333,6 +333,7 @@ def _reference(layer: QuantizedLinear, x: Tensor) -> Tensor:
         {"batch": 1, "length": 1},
         {"batch": 1, "length": MAX_TOKENS + 1},
         {"on_grid": True},
+        {"on_grid": True, "in_features": 16384},
     ),
 )
 def _forward(layer: QuantizedLinear, x: Tensor) -> Tensor:
