@@ -77,6 +77,7 @@ SIMULATED = (
     *CPU_KERNELS[:4],
     *(f"QuantizedLinear {tokens}x2048x16 4bit" for tokens in (1, 32, 128)),
     _GRID_PRODUCT.format(13, "2048x16", 4),
+    _GRID_PRODUCT.format(4, "16384x16", 4),
 )
 COMPILED_CASES = (
     *CPU_KERNELS[:3],

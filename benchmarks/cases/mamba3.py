@@ -66,6 +66,7 @@ COMPILED_CASES = (
     *FP32,
     *(f"{case} {kind}" for case in ("prefill 1x64", "decode 1x1") for kind in KINDS),
     "decode_slots 32x1 MIMO",
+    "prefill_slots 2x64 SISO",
     "train 1x64 SISO continued",
     "train 1x64 MIMO",
 )
@@ -102,6 +103,17 @@ class Prefill(LayerCase):
 
     def yardsticks(self) -> dict[str, Binder]:
         return {FLOOR: _projections}
+
+
+class PrefillSlots(Prefill):
+    """Into every other slot of a pool."""
+
+    def ours(self, inputs: Inputs) -> Calls:
+        (u, mixer), batch = inputs, self.size[0]
+        if "slots" not in inspect.signature(mixer.forward).parameters:
+            raise Unsupported("this commit's prefill takes no slots")
+        pool, slots = mixer.empty_cache(2 * batch), 2 * torch.arange(batch, device=u.device)
+        return Calls(lambda: mixer(u, pool, slots=slots)[0])
 
 
 class Decode(LayerCase):
@@ -213,6 +225,7 @@ def named(name: str) -> Case:
         "decode": Decode,
         "decode_slots": DecodeSlots,
         "nki_stand_in": StandIn,
+        "prefill_slots": PrefillSlots,
         "train": Training,
     }
     return kinds.get(name.split()[0], Prefill)(name)

@@ -31,6 +31,7 @@ ATTENTIONS = tuple(
 )
 SIMULATED = (
     "prune_visual_tokens 2x60x9x4x48 fp32 keep half",
+    "prune_visual_tokens 1x1030x129x20x8 fp32 by rank",
     "rater_attention 1x70x9x4x4x2x64 bf16",
 )
 

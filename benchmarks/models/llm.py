@@ -359,4 +359,4 @@ class Simulated(suite.Tracks):
 class Sm90(suite.SpillTracks):
     """The experts' kernels as compiled for an H100, which needs no GPU."""
 
-    case, params = staticmethod(named), (("qwen3_experts 1 4bit",),)
+    case, params = staticmethod(named), (("qwen3_experts 1 4bit", "qwen3_experts 2100 4bit"),)

@@ -271,3 +271,19 @@ class Cpu(common.OnCpu):
     """A tiny model on the portable path."""
 
     case, params = staticmethod(named), (_ON_CPU,)
+
+
+class Simulated(suite.Tracks):
+    """A tiny model's kernels in the simulators."""
+
+    case, params = staticmethod(named), (("mamba3_decode 1x4 SISO tiny fp32",),)
+    venue = measuring.SIMULATORS
+
+    track_within_tolerance = tracks.within_tolerance
+    track_relative_error = common.OnGpu.track_relative_error
+
+
+class Sm90(suite.SpillTracks):
+    """A tiny model's kernels as compiled for an H100, which needs no GPU."""
+
+    case, params = staticmethod(named), (("mamba3_decode 1x4 SISO tiny bf16",),)
