@@ -12,6 +12,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from fastkern.codec import checks, grid, reference, samples
 from fastkern.codec.encoder import PackedWeight, encode
 from fastkern.codec.format import BITS_PER_STAGE
+from fastkern.codec.moving import moved_but_not_cast
 from fastkern.codec.ops import (
     DEQUANTIZE,
     GRID_LINEAR,
@@ -259,15 +260,8 @@ class QuantizedLinear(nn.Linear):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         restore_unread_weights(self)
-        held = buffers_of(self)
-        packed = {name: held[name] for name in PackedWeight._fields if name in held}
-        held.update(dict.fromkeys(packed))
-        try:
+        with moved_but_not_cast(self, PackedWeight._fields, fn):
             super()._apply(fn, recurse)
-            for name, tensor in packed.items():
-                packed[name] = follow_move(tensor, fn)
-        finally:
-            held.update(packed)
         return self
 
     def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
@@ -287,16 +281,6 @@ class QuantizedLinear(nn.Linear):
             self.codebooks, self._owns_codebooks = self.codebooks.clone(), True
         if "is_on_grid" not in state:
             self._choose_product()
-
-
-def follow_move(tensor: Tensor, convert: Callable[[Tensor], Tensor]) -> Tensor:
-    """Follows a module's move and escapes its cast. A tensor that need not move is returned."""
-    data = tensor.view(torch.uint8)
-    converted = convert(data)
-    if converted is data:
-        return tensor
-    is_cast = converted.dtype != torch.uint8
-    return tensor.to(converted.device) if is_cast else converted.view(tensor.dtype)
 
 
 def _sample(

@@ -14,7 +14,7 @@ from fastkern.codec.experts import checks, planning, stock
 from fastkern.codec.experts.ops import GROUPED_LINEAR
 from fastkern.codec.experts.stacking import padded_rows, stack
 from fastkern.codec.format import BITS_PER_STAGE
-from fastkern.codec.modules import follow_move
+from fastkern.codec.moving import moved_but_not_cast
 from fastkern.codec.ops import DEQUANTIZE
 from fastkern.codec.search import DEFAULT_BEAM
 from fastkern.runtime import autocast
@@ -240,15 +240,8 @@ class QuantizedExperts(nn.Module):
         return f"{self._dense_class.__name__}, {sizes}, bits={self.bits}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        held = buffers_of(self)
-        packed = {name: held[name] for names in _BUFFERS.values() for name in names if name in held}
-        held.update(dict.fromkeys(packed))
-        try:
+        with moved_but_not_cast(self, _BUFFERS["up"] + _BUFFERS["down"], fn):
             super()._apply(fn, recurse)
-            for name, tensor in packed.items():
-                packed[name] = follow_move(tensor, fn)
-        finally:
-            held.update(packed)
         return self
 
     def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
