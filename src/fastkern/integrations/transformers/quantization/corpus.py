@@ -12,10 +12,15 @@ import torch.nn.functional as F
 from jinja2 import TemplateError
 from torch import Tensor
 
+from fastkern.integrations.transformers.quantization.text import (
+    LENGTH,
+    SEQUENCES_PER_BATCH,
+    adds_bos_token,
+)
+
 _JSON_SUFFIXES = ".jsonl", ".ndjson", ".json"
 # More than any tokenizer averages, so that a large file need not be read to its end.
 _MAX_CHARACTERS_PER_TOKEN = 32
-_LENGTH, _SEQUENCES_PER_BATCH = 256, 4
 
 
 def read_tokens(path: Path, tokenizer: Any, limit: int, field: str = "text") -> list[int]:
@@ -87,11 +92,11 @@ def _is_message(value: object) -> bool:
     return isinstance(value, dict) and {"role", "content"} <= value.keys()
 
 
-def as_batches(tokens: list[int], tokenizer: Any, max_length: int = _LENGTH) -> list[Tensor]:
+def as_batches(tokens: list[int], tokenizer: Any, max_length: int = LENGTH) -> list[Tensor]:
     """Cuts the tokens into rows, which start as the tokenizer starts a text. None is padded."""
-    has_start = tokenizer("").input_ids[:1] == [tokenizer.bos_token_id]
-    length = min(max_length, _LENGTH) - has_start
+    has_start = adds_bos_token(tokenizer)
+    length = min(max_length, LENGTH) - has_start
     whole = len(tokens) - len(tokens) % length
-    batches = list(torch.tensor(tokens[:whole]).view(-1, length).split(_SEQUENCES_PER_BATCH))
+    batches = list(torch.tensor(tokens[:whole]).view(-1, length).split(SEQUENCES_PER_BATCH))
     batches = [batch for batch in (*batches, torch.tensor([tokens[whole:]])) if batch.numel() > 1]
     return [F.pad(batch, (int(has_start), 0), value=tokenizer.bos_token_id) for batch in batches]

@@ -18,11 +18,15 @@ from fastkern.codec.calibration.working_copy import device_of, working_copy
 from fastkern.runtime.checks import as_count
 
 CALIBRATION_TOKENS = 24576
-_LENGTH = 256
-_SEQUENCES_AT_ONCE, _SEQUENCES_PER_BATCH = 48, 4
+LENGTH, SEQUENCES_PER_BATCH = 256, 4
+_SEQUENCES_AT_ONCE = 48
 # Tokenizers number their tokens roughly by frequency, and a rare one starts gibberish.
 _COMMON_TOKENS = 8192
 _LOGIT_ROWS_AT_ONCE = 128
+
+
+def adds_bos_token(tokenizer: Any) -> bool:
+    return bool(tokenizer("").input_ids[:1] == [tokenizer.bos_token_id])
 
 
 def _draw(banned: Tensor, generator: torch.Generator, _: Tensor, logits: Tensor) -> Tensor:
@@ -65,13 +69,13 @@ def sample_text(
     generator = torch.Generator().manual_seed(as_count("seed", seed, min=0))
     model = working_copy(model)
     device, config = device_of(model), model.config.get_text_config()  # type: ignore[operator, union-attr]
-    length = min(tokens, _LENGTH, getattr(config, "max_position_embeddings", _LENGTH))
+    length = min(tokens, LENGTH, getattr(config, "max_position_embeddings", LENGTH))
     ids = torch.arange(min(len(tokenizer), config.vocab_size))
     special = [id for id, token in tokenizer.added_tokens_decoder.items() if token.special]
     banned = torch.isin(ids, torch.tensor(special, dtype=ids.dtype))
     common = ids[~banned][:_COMMON_TOKENS]
     starts = common[torch.randint(len(common), (tokens // length, 1), generator=generator)]
-    if tokenizer("").input_ids[:1] == [tokenizer.bos_token_id]:
+    if adds_bos_token(tokenizer):
         starts = F.pad(starts, (1, 0), value=tokenizer.bos_token_id)
     options = {
         "logits_processor": [partial(_draw, banned.to(device), generator)],
@@ -86,7 +90,7 @@ def sample_text(
             starts.to(device).split(_SEQUENCES_AT_ONCE), "Sampling text", disable=not progress
         )
     ]
-    return list(torch.cat(sequences).split(_SEQUENCES_PER_BATCH))
+    return list(torch.cat(sequences).split(SEQUENCES_PER_BATCH))
 
 
 class Quality(NamedTuple):
