@@ -97,7 +97,10 @@ class Llama(_Quantized):
     def ours(self, inputs: Inputs) -> Calls:
         tokens, model, packed = inputs
         layers = [find_op("codec", "QuantizedLinear")(each, None, self.dtype) for each in packed]
-        return self._bind(llm.with_layers(model, layers), tokens)
+        quantized = llm.with_layers(model, layers)
+        # With nothing left to encode, it only tells the layers of their siblings.
+        find_op("codec", "quantize_model")(quantized, self.bits, ["lm_head"])
+        return self._bind(quantized, tokens)
 
     def eager(self, inputs: Inputs) -> Calls:
         return self._bind(inputs[1], inputs[0])

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from fastkern.codec import checks, grid, reference, samples
+from fastkern.codec import checks, grid, handover, reference, samples, siblings
 from fastkern.codec.encoder import PackedWeight, encode
 from fastkern.codec.format import BITS_PER_STAGE
 from fastkern.codec.moving import moved_but_not_cast
@@ -31,6 +31,7 @@ from fastkern.runtime.torch_compat import (
     is_any_autocast_enabled,
     parameters_of,
     read_only_in_graph,
+    rewritten_in_graph,
 )
 
 
@@ -62,6 +63,8 @@ class QuantizedLinear(nn.Linear):
     is_on_grid: bool
     """Whether the weight lay on the byte grid when it was set, and so takes the quicker kernel."""
     _like: Tensor
+    _followers: tuple[QuantizedLinear, ...] = ()
+    _handover: handover.Handover | None = None
 
     def __init__(self, weight: PackedWeight, bias: Tensor | None, dtype: torch.dtype) -> None:
         nn.Module.__init__(self)
@@ -152,15 +155,16 @@ class QuantizedLinear(nn.Linear):
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
         """Holds `tensor` under `name`, as `nn.Module` does, and saves it if `persistent`."""
         super().register_buffer(name, tensor, persistent)
-        if name in ("codebooks", "scales"):
+        if name in ("codebooks", "scales", "signs"):
             self._choose_product()
 
     def _choose_product(self) -> None:
         # Either product is right for any weight, so a choice that goes stale costs only time.
         held: Any = buffers_of(self)
-        tensors = held.get("codebooks"), held.get("scales")
+        codebooks, scales, signs = tensors = [*map(held.get, ("codebooks", "scales", "signs"))]
         has_values = all(type(tensor) is Tensor and not tensor.is_meta for tensor in tensors)
-        self.is_on_grid = not has_values or grid.is_on_grid(*tensors)
+        self.is_on_grid = not has_values or grid.is_on_grid(codebooks, scales)
+        self._kind = siblings.kind_of(codebooks, signs) if has_values and self.is_on_grid else ""
         self._max_tokens = max_tokens(self.in_features, self.is_on_grid)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
@@ -206,7 +210,11 @@ class QuantizedLinear(nn.Linear):
         product = GRID_LINEAR if self.is_on_grid else PACKED_LINEAR
         if is_dynamo_compiling():
             traced: Tensor = product.traced(None, x, *self.packed, bias)
+            if self._kind:
+                return rewritten_in_graph(traced, self._kind, siblings.merge_calls)
             return traced
+        if (self._followers or self._handover) and (shared := self._shared(x)) is not None:
+            return shared
         # The op makes the same switch, at more cost to the host. A subclass's size may be symbolic.
         if (
             type(x) is Tensor
@@ -222,6 +230,13 @@ class QuantizedLinear(nn.Linear):
         stored = held["codebooks"], indices, held["scales"], held["row_scales"]
         result: Tensor = product.eager(None, x, *stored, held["signs"], bias)
         return result
+
+    def _shared(self, x: Tensor) -> Tensor | None:
+        """The result from a launch that siblings share, if there is one."""
+        is_few = type(x) is Tensor and x.numel() <= self._max_tokens * self.in_features
+        if not is_few or torch.is_grad_enabled() or is_any_autocast_enabled():
+            return None
+        return self._handover.collect(self, x) if self._handover else handover.lead(self, x)
 
     def _cast(self, x: Any, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Follows autocast as `nn.Linear` does. Without it, a wrong dtype is an error."""
@@ -248,8 +263,12 @@ class QuantizedLinear(nn.Linear):
         # One plan compiles for every count up to the switch. Batch and length merge into one
         # axis unless the input is sliced or transposed.
         x = self._like.new_zeros(2, 2, self.in_features)
-        self.forward(x)
-        self.forward(x.transpose(0, 1))
+        for tokens in (x, x.transpose(0, 1)):
+            # A launch that siblings share has kernels of its own.
+            for layer in (self, *self._followers):
+                layer.forward(tokens)
+            with torch.enable_grad():
+                self.forward(tokens)
         if max(batch, default=0) * max(length, default=0) > self._max_tokens:
             self.forward(x.new_zeros(self._max_tokens + 1, self.in_features))
 
@@ -279,7 +298,7 @@ class QuantizedLinear(nn.Linear):
         if "_owns_codebooks" not in state:
             # In pickles without this mark, layers share one tensor.
             self.codebooks, self._owns_codebooks = self.codebooks.clone(), True
-        if "is_on_grid" not in state:
+        if "_kind" not in state:
             self._choose_product()
 
 

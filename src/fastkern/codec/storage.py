@@ -20,7 +20,7 @@ from fastkern.codec import checks
 from fastkern.codec.encoder import PackedWeight
 from fastkern.codec.format import BITS_PER_STAGE, STAGES
 from fastkern.codec.placeholders import packed_names, placeholder
-from fastkern.codec.targets import QUANTIZED, as_target, check_model, replace_layers
+from fastkern.codec.targets import QUANTIZED, as_target, check_model, link_siblings, replace_layers
 from fastkern.runtime.cache import written_aside
 from fastkern.runtime.torch_compat import without_compile_wrappers
 
@@ -306,4 +306,5 @@ def load(model: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
     paths = {without_compile_wrappers(name): name for name, _ in everything}
     replace_layers(model, {paths[name]: layer for name, layer in layers.items()})
     _fill(model, tensors, devices)
+    link_siblings(model)
     return model

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastkern.codec import pretrained
+from fastkern.codec import handover, pretrained
 from fastkern.codec.encoder import PackedWeight
 from fastkern.codec.experts import QuantizedExperts, stock
 from fastkern.codec.modules import QuantizedLinear
@@ -181,7 +181,13 @@ def replace_layers(model: nn.Module, layers: Mapping[str, nn.Module]) -> None:
     for name, layer in layers.items():
         parent, _, child = name.rpartition(".")
         setattr(model.get_submodule(parent), child, layer.train(model.get_submodule(name).training))
+    link_siblings(model)
     pretrained.enable_save_pretrained(model)
+
+
+def link_siblings(model: nn.Module) -> None:
+    """Lets layers such as `q_proj` and `k_proj` share launches in eager code. They need values."""
+    handover.link(model, QuantizedLinear)
 
 
 def matching(names: Collection[str], entry: str) -> list[str]:

@@ -46,6 +46,29 @@ def _constant(name: str, value: Any) -> str:
     return f"constexpr int {name} = {int(value)};"
 
 
+def _struct(name: str, fields: dict[str, Any]) -> list[str]:
+    return [f"struct {name} {{", *(_field(*item) for item in fields.items()), "};"]
+
+
+def _kernel(launch: Launch) -> list[str]:
+    return [*_struct("Arguments", launch.arguments), f'#include "{launch.kernel.name}"']
+
+
+def _merged_kernel(launch: Launch) -> list[str]:
+    name = launch.kernel.stem
+    return [
+        *_struct("Part", launch.parts[0].arguments | {"first_block": 0, "block_total": 0}),
+        f"#define MERGED_PARTS {len(launch.parts)}",
+        f"#define MERGED_KERNEL {name}",
+        '#include "merged.cuh"',
+        f"#define {name} run_part",
+        f'#include "{launch.kernel.name}"',
+        # The emulator's own code follows.
+        f"#undef {name}",
+        "#undef Arguments",
+    ]
+
+
 def translation_unit(launch: Launch, arch: int) -> str:
     lines = [
         f"#define ARCH {arch}",
@@ -55,9 +78,6 @@ def translation_unit(launch: Launch, arch: int) -> str:
         f"#define SHARED_BYTES {launch.shared_bytes}",
         '#include "device.cuh"',
         *(_constant(*item) for item in launch.constants.items()),
-        "struct Arguments {",
-        *(_field(*item) for item in launch.arguments.items()),
-        "};",
-        f'#include "{launch.kernel.name}"',
+        *(_merged_kernel(launch) if launch.parts else _kernel(launch)),
     ]
     return "\n".join(lines) + "\n"

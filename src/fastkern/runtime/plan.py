@@ -141,9 +141,11 @@ class Launch:
     """The compiler leaves a multiprocessor the registers for this many blocks."""
     fewest_blocks: InitVar[int | None] = None
     together: InitVar[int | None] = None
+    parts: tuple[Launch, ...] = ()
+    """The launches that `merging.merge` made this one of."""
 
     def __post_init__(self, fewest_blocks: int | None, together: int | None) -> None:
-        # The released names of the last two fields.
+        # The released names of these two fields.
         object.__setattr__(self, "min_blocks", fewest_blocks or self.min_blocks)
         object.__setattr__(self, "min_blocks_per_sm", together or self.min_blocks_per_sm)
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fastkern.runtime import compiler, cuda_source, driver, nvrtc, torch_compat
+from fastkern.runtime import compiler, cuda_source, driver, merging, nvrtc, torch_compat
 from fastkern.runtime.plan import Double, Gpu, Launch, Operand, Plan, Pointer
 
 NO_SLOT = -1
@@ -96,6 +96,8 @@ def encode_parameter(value: Pointer | int | float) -> tuple[int, int]:
 
 def _encode_launch(launch: Launch, device_index: int) -> bytes:
     handle, threads, shared_bytes, resident_blocks = load(launch, device_index)
+    if launch.parts:
+        launch = merging.cut_to(launch, resident_blocks)
     x, y, z = launch.grid
     if launch.min_blocks:
         x = max(min(x, resident_blocks), launch.min_blocks)

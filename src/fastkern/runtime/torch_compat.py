@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.autograd import forward_ad
 from torch.utils import _pytree
 
@@ -199,6 +199,60 @@ def _check_when_traced(context: Any) -> None:
 
     tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
     tracer.output.add_graph_finalizer(check)
+
+
+def rewritten_in_graph(
+    result: Tensor, mark: str, rewrite: Callable[[fx.Graph, dict[fx.Node, str]], None]
+) -> Tensor:
+    """Marks the node that made `result`. Once Dynamo has traced the graph, `rewrite` edits it."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_mark_when_traced)
+    return result
+
+
+def _mark_when_traced(context: Any) -> None:
+    node = context.get_local("result").as_proxy().node
+    mark, rewrite = (context.get_local(name).as_python_constant() for name in ("mark", "rewrite"))
+    node.meta["fastkern_mark"] = rewrite, mark
+
+    def finish(module: fx.GraphModule) -> None:
+        if "fastkern_mark" not in node.meta or node.graph is not module.graph:
+            return
+        nodes = (n for n in module.graph.nodes if n.meta.get("fastkern_mark", [None])[0] is rewrite)
+        rewrite(module.graph, {each: each.meta.pop("fastkern_mark")[1] for each in nodes})
+        module.recompile()
+
+    tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    tracer.output.add_graph_finalizer(finish)
+
+
+def traced_value(node: fx.Node) -> Any:
+    """The fake result of a node in Dynamo's graph."""
+    return node.meta.get("example_value")
+
+
+def written_nodes(graph: fx.Graph) -> set[fx.Node]:
+    """The nodes of Dynamo's graph to whose memory it may write at some point."""
+    values = {node: traced_value(node) for node in graph.nodes}
+    memory = {
+        node: value.untyped_storage()._cdata
+        for node, value in values.items()
+        if isinstance(value, Tensor) and has_storage(value)
+    }
+    written = {memory[n] for n in memory if values[n].is_inference() or values[n]._version}
+    for node in filter(_may_write_uncounted, graph.nodes):
+        written.update(memory[each] for each in node.all_input_nodes if each in memory)
+    return {node for node in values if node not in memory or memory[node] in written}
+
+
+def _may_write_uncounted(node: fx.Node) -> bool:
+    """Custom operators and Triton kernels need not count their writes."""
+    if isinstance(node.target, torch._ops.OpOverloadPacket):
+        return any(schema.is_mutable for schema in node.target._schemas.values())
+    if isinstance(node.target, torch._ops.OpOverload):
+        return bool(node.target._schema.is_mutable)
+    return isinstance(node.target, torch._ops.HigherOrderOperator)
 
 
 def is_compiled(function: object) -> bool:

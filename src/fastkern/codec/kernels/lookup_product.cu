@@ -156,13 +156,15 @@ struct Share {
   int first, rows;
 
   // The plan launches enough clusters that `rows` is at most MAX_ROWS.
-  INLINE explicit Share(u32 all_rows) {
+  INLINE explicit Share(const Arguments& a) {
+    const u32 all_rows = a.rows;
     const int each = 4 * cdiv(all_rows, 4 * (u32(block_count()) / CLUSTER));
     first = u32(block_index()) / CLUSTER * each;
     rows = min(each, int(all_rows) - first);
   }
 
-  INLINE static u32 rank() { return u32(block_index()) % CLUSTER; }
+  // The parentheses ask for the index in the whole grid, even in a merged launch.
+  INLINE static u32 rank() { return u32((block_index)()) % CLUSTER; }
   INLINE static int own_row(u32 i) { return (i / 4 * CLUSTER + rank()) * 4 + i % 4; }
   INLINE int own_rows() const {
     return u32(rows) / (4 * CLUSTER) * 4 +
@@ -260,7 +262,7 @@ KERNEL void lookup_product(const Arguments a) {
     if (column < a.width) prefetch(a.x + column * a.x_stride), prefetch(a.signs + column);
     FOR(stage, STAGES) prefetch(a.codebooks + (stage * ENTRIES + thread_index() % 128 * 2) * D_SUB);
   }
-  const Share share(a.rows);
+  const Share share(a);
   if (share.rows <= 0) return;
   shared.mailbox.open(CLUSTER * share.own_rows());
   wait_for_predecessor();

@@ -4,5 +4,6 @@ from fastkern.codec.planning.decoding import decode, dequantize
 from fastkern.codec.planning.grid_products import grid_linear
 from fastkern.codec.planning.hadamard import fwht
 from fastkern.codec.planning.products import packed_linear
+from fastkern.codec.planning.siblings import sibling_linear
 
-__all__ = ["decode", "dequantize", "fwht", "grid_linear", "packed_linear"]
+__all__ = ["decode", "dequantize", "fwht", "grid_linear", "packed_linear", "sibling_linear"]

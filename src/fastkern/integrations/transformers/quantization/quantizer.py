@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer
 from transformers.quantizers.auto import register_quantizer
 
+from fastkern.codec.targets import link_siblings
 from fastkern.integrations.transformers.quantization import layers
 from fastkern.integrations.transformers.quantization.config import METHOD, FastkernConfig
 from fastkern.integrations.transformers.quantization.encoding import Quantize
@@ -80,6 +81,7 @@ class FastkernQuantizer(HfQuantizer):  # type: ignore[misc, unused-ignore]
             )
         self._quantize, self._wanted = None, {}
         attach(model)
+        link_siblings(model)
         self.record(model)
         return model
 
