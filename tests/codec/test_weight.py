@@ -193,6 +193,8 @@ def compiled(source, layer, fullgraph):
         "layer.weight.T.chunk(2)[1].zero_()",
         "torch.add(x, 1, out=layer.weight)",
         "torch.nn.init.eye_(layer.weight)",
+        "w = layer.weight; print(); w += x",
+        "w = layer.weight.data[3]; print(); w += 1",
     ],
 )
 @pytest.mark.parametrize("fullgraph", [False, True])
@@ -215,6 +217,7 @@ def test_a_compiled_write_takes_effect_or_raises(layer, write, fullgraph):
     [
         ("return F.linear(x.to(layer.weight.dtype), layer.weight)", True),
         ("return x @ layer.weight.data.T", True),
+        ("return layer.weight", True),
         ("return layer.weight.double().mul_(2)", True),
         ("return torch.vmap(lambda row: layer.weight @ row)(x)", True),
         ("return checkpoint(lambda x: x @ layer.weight.T, x, use_reentrant=False)", True),
@@ -228,3 +231,22 @@ def test_compiled_code_reads_it(layer, read, fullgraph, mode):
     eager, traced = compiled(read, layer, fullgraph)
     with mode():
         assert_same(traced(x), eager(x))
+
+
+@pytest.mark.slow
+@pytest.mark.unsanitized
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_model_may_read_it_but_not_write(layer, strict):
+    class Model(nn.Sequential):
+        writes = False
+
+        def forward(self, x):
+            if self.writes:
+                self[0].weight.T[2:].mul_(2)
+            return x @ self[0].weight.T
+
+    model, x = Model(layer), torch.randn_like(layer.dequantize())
+    assert_same(torch.export.export(model, (x,), strict=strict).module()(x), model(x))
+    model.writes = True
+    with pytest.raises(RuntimeError, match="cannot be written inside compiled code"):
+        torch.export.export(model, (x,), strict=strict)

@@ -30,6 +30,7 @@ from fastkern.runtime.torch_compat import (
     buffers_of,
     is_any_autocast_enabled,
     parameters_of,
+    read_only_in_export,
     read_only_in_graph,
     rewritten_in_graph,
 )
@@ -131,9 +132,10 @@ class QuantizedLinear(nn.Linear):
         the whole weight again, which adds a rounding error, and warns of that. Inside compiled
         code it is a copy, and a graph that writes to it fails to compile.
         """
-        if is_dynamo_compiling():
-            return read_only_in_graph(self.dequantize(), "a quantised layer's weight")
-        return self.dequantize() if is_compiling() else Weight.of(self, self._like)
+        if not is_compiling():
+            return Weight.of(self, self._like)
+        read_only = read_only_in_graph if is_dynamo_compiling() else read_only_in_export
+        return read_only(self.dequantize(), "a quantised layer's weight")
 
     @weight.setter
     def weight(self, value: Tensor) -> None:

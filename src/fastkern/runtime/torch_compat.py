@@ -177,27 +177,53 @@ def map_instances(kind: type[_T], function: Callable[[_T], Any], nested: Any) ->
 
 
 def read_only_in_graph(tensor: Tensor, name: str) -> Tensor:
-    """Makes compiling fail if the graph being traced writes to the tensor or a view of it."""
+    """Makes compiling fail if the graph being traced writes to the tensor or a view of it.
+
+    If one of those would outlive a graph that may break, the function runs uncompiled.
+    """
     from torch._dynamo.comptime import comptime
 
     comptime(_check_when_traced)
     return tensor
 
 
+def read_only_in_export(tensor: Tensor, name: str) -> Tensor:
+    """The same where no Dynamo traces, as under `torch.export`."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    version, mode = tensor._version, get_proxy_mode()
+
+    def check(body: list[str]) -> list[str]:
+        if tensor._version > version:
+            raise RuntimeError(f"{name} cannot be written inside compiled code")
+        return body
+
+    if mode is not None:
+        mode.tracer.graph.on_generate_code(lambda old: (lambda b: check(old(b))) if old else check)
+    return tensor
+
+
 def _check_when_traced(context: Any) -> None:
+    from torch._dynamo.exc import SkipFrame
+
     tensor = context.get_local("tensor").as_proxy().node.meta["example_value"]
     name, version = context.get_local("name").as_python_constant(), tensor._version
 
-    def check(graph: torch.fx.GraphModule) -> None:
-        values: Any = (node.meta.get("example_value") for node in graph.graph.nodes)
+    def is_alias(value: Any) -> bool:
+        has_memory = isinstance(value, Tensor) and has_storage(value)
+        return has_memory and bool(torch._C._is_alias_of(value, tensor))  # type: ignore[attr-defined]
+
+    def check(module: fx.GraphModule) -> None:
         # `data` shares the memory, but counts its writes apart.
-        for value in (tensor, *values):
-            has_memory = isinstance(value, Tensor) and has_storage(value)
-            is_alias = has_memory and torch._C._is_alias_of(value, tensor)  # type: ignore[attr-defined]
-            if is_alias and value._version > version:
-                raise RuntimeError(f"{name} cannot be written inside compiled code")
+        aliases = filter(is_alias, (tensor, *map(traced_value, module.graph.nodes)))
+        if any(value._version > version for value in aliases):
+            raise RuntimeError(f"{name} cannot be written inside compiled code")
+        outputs = map(traced_value, module.graph.output_node().all_input_nodes)
+        if any(map(is_alias, outputs)) and not is_one_graph:
+            raise SkipFrame(f"{name} must not leave a compiled graph as a copy")
 
     tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    is_one_graph = tracer.output.root_tx.one_graph
     tracer.output.add_graph_finalizer(check)
 
 
