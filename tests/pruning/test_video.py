@@ -6,6 +6,7 @@ import torch
 from benchmarks.cases import pruning_truth
 from benchmarks.simulators import machine_code
 from fastkern.pruning import ops, prune_visual_tokens, step, step_reference
+from fastkern.runtime import program
 from tests.backends import interpreter
 from tests.pruning.test_step import make
 
@@ -110,3 +111,14 @@ def test_blocks_that_wait_for_each_other_find_the_rank_of_separate_launches(shap
     A = pruning_truth.matrices("geometric", *shape).cuda()
     wanted, raters = ops.matrix_rank(A, None), torch.ones_like(A[..., 0], dtype=torch.bool)
     assert all(torch.equal(ops.matrix_rank(A, None, raters), wanted) for _ in range(20))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("multiprocessors", "batch"), [(1, 2), (10**6, 90)])
+def test_the_rank_needs_no_more_than_one_running_block(monkeypatch, multiprocessors, batch):
+    """With one block for each item, and with many times more than the GPU holds at once."""
+    gpu = program.describe_gpu(0)._replace(multiprocessors=multiprocessors)
+    monkeypatch.setattr(program, "describe_gpu", lambda index: gpu)
+    A = pruning_truth.matrices("low-rank", batch, 171, 173).cuda()
+    raters = torch.ones_like(A[..., 0], dtype=torch.bool)
+    assert torch.equal(ops.matrix_rank(A, None, raters), pruning_truth.rank(A))

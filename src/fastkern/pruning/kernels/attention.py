@@ -10,6 +10,9 @@ import triton.language as tl
 
 from fastkern.runtime.device_functions import release_successor, wait_for_predecessor
 
+# Unlike -inf, it can be subtracted from a hidden key's logit.
+_LOWEST = tl.constexpr(-3e38)
+
 
 @triton.jit
 def _rows(
@@ -34,16 +37,19 @@ def _products(
     TILE: tl.constexpr,
     VECTOR_WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    """Takes a pointer to each query and to each key, and the two strides along a head."""
+    """Takes a pointer to each query and to each key, and the two strides along a head.
+
+    The keys are the rows, because Hopper's fastest product needs 64 of those.
+    """
     query_stride, key_stride = strides
-    sums = tl.zeros((TILE.raters, TILE.keys), tl.float32)
+    sums = tl.zeros((TILE.keys, TILE.raters), tl.float32)
     for step in range(TILE.steps):
         depth = step * TILE.depth + tl.arange(0, TILE.depth)
         inside = depth < vectors * VECTOR_WIDTH
-        a_ptr = query_ptr[:, None] + depth[None, :] * (1 if VECTOR_WIDTH > 1 else query_stride)
-        b_ptr = key_ptr[None, :] + depth[:, None] * (1 if VECTOR_WIDTH > 1 else key_stride)
-        a = tl.load(a_ptr, has_query[:, None] & inside[None, :], other=0.0)
-        b = tl.load(b_ptr, has_key[None, :] & inside[:, None], other=0.0)
+        a_ptr = key_ptr[:, None] + depth[None, :] * (1 if VECTOR_WIDTH > 1 else key_stride)
+        b_ptr = query_ptr[None, :] + depth[:, None] * (1 if VECTOR_WIDTH > 1 else query_stride)
+        a = tl.load(a_ptr, has_key[:, None] & inside[None, :], other=0.0)
+        b = tl.load(b_ptr, has_query[None, :] & inside[:, None], other=0.0)
         sums = tl.dot(a, b, sums, input_precision="tf32x3")
     return sums
 
@@ -64,12 +70,6 @@ def _last_key(
         given = tl.load(position_ptr + item * texts + text)
         position = tl.minimum(tl.maximum(given, -1), keys).to(tl.int32)
     return tl.where(causal != 0, position, keys)
-
-
-@triton.jit
-def _finite_peak(peak: tl.tensor) -> tl.tensor:
-    """What to subtract from logits: 0 if none is visible, as -inf would give NaN."""
-    return tl.where(peak == -float("inf"), 0.0, peak)
 
 
 @triton.jit
@@ -114,21 +114,23 @@ def partial_sum_kernel(
     share = tl.cdiv(real_keys, TILE.max_splits * TILE.keys) * TILE.keys
     share = tl.maximum(share, TILE.min_keys_per_split)
     end = tl.minimum((split + 1) * share, real_keys)
-    peak = tl.full((TILE.raters,), -float("inf"), tl.float32)
-    total = tl.zeros((TILE.raters,), tl.float32)
-    for start in tl.range(split * share, end, TILE.keys, num_stages=3):
+    # Each element has a peak of its own, so that the loop needs no reduction across warps.
+    peaks = tl.full((TILE.keys, TILE.raters), _LOWEST, tl.float32)
+    totals = tl.zeros((TILE.keys, TILE.raters), tl.float32)
+    for start in tl.range(split * share, end, TILE.keys, num_stages=TILE.stages):
         key_slot = start + tl.arange(0, TILE.keys)
         is_real = key_slot < end
         index = tl.load(key_list_ptr + item * keys + key_slot, is_real, other=0)
         rows = _rows(key_ptr, key_strides, item, head // group, index, VECTOR_WIDTH)
         strides = query_strides.column, key_strides.column
         dots = _products(queries, rows, is_rater, is_real, strides, vectors, TILE, VECTOR_WIDTH)
-        is_seen = is_real[None, :] & (index[None, :] <= last_key[:, None])
+        is_seen = is_real[:, None] & (index[:, None] <= last_key[None, :])
         logits = tl.where(is_seen, dots * scale, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(logits, 1))
-        shift = _finite_peak(new_peak)
-        total = total * tl.exp2(peak - shift) + tl.sum(tl.exp2(logits - shift[:, None]), 1)
-        peak = new_peak
+        ratios = tl.exp2(-tl.abs(logits - peaks))
+        totals = tl.where(logits > peaks, totals * ratios + 1, totals + ratios)
+        peaks = tl.maximum(peaks, logits)
+    peak = tl.max(peaks, 0)
+    total = tl.sum(totals * tl.exp2(peaks - peak[None, :]), 0)
     part_ptr += ((item * heads + head) * texts + slot) * splits + split
     tl.store(part_ptr, peak + tl.log2(total), is_rater)
 
@@ -154,7 +156,7 @@ def denominator_kernel(
     is_rater = slot < tl.load(count_ptr + 2 * (item_and_head // heads))
     has_part = is_rater[:, None] & (split < splits)
     parts = tl.load(part_ptr + row[:, None] * splits + split, has_part, other=-float("inf"))
-    peak = _finite_peak(tl.max(parts, 1))
+    peak = tl.maximum(tl.max(parts, 1), _LOWEST)
     total = tl.sum(tl.exp2(parts - peak[:, None]), 1)
     tl.store(denominator_ptr + row, peak + tl.log2(total), is_rater)
 
@@ -197,7 +199,7 @@ def probability_kernel(
     is_rater = slot < raters
     text = tl.load(rater_list_ptr + item * texts + slot, slot < texts, other=0)
     denominator_ptr += item * heads * texts + slot
-    mean = tl.zeros((TILE.raters, TILE.keys), tl.float32)
+    mean = tl.zeros((TILE.keys, TILE.raters), tl.float32)
     if first_slot < raters:
         index = token
         if visual_position_ptr is not None:
@@ -206,20 +208,20 @@ def probability_kernel(
         is_real = (index >= 0) & (index < keys)
         if key_mask_ptr is not None:
             is_real &= tl.load(key_mask_ptr + item * keys + index, is_real, other=0) != 0
-        total = tl.zeros((TILE.raters, TILE.keys), tl.float32)
-        for head in tl.range(0, heads, num_stages=3):
+        total = tl.zeros((TILE.keys, TILE.raters), tl.float32)
+        for head in tl.range(0, heads, num_stages=TILE.stages):
             denominator = tl.load(denominator_ptr + head * texts, is_rater, other=0.0)
             queries = _rows(query_ptr, query_strides, item, head, text, VECTOR_WIDTH)
             rows = _rows(key_ptr, key_strides, item, head // group, index, VECTOR_WIDTH)
             strides = query_strides.column, key_strides.column
             dots = _products(queries, rows, is_rater, is_real, strides, vectors, TILE, VECTOR_WIDTH)
-            total += tl.exp2(dots * scale - denominator[:, None])
+            total += tl.exp2(dots * scale - denominator[None, :])
 
         last_key = _last_key(query_position_ptr, item, text, texts, keys, causal)
-        is_seen = is_real[None, :] & (index[None, :] <= last_key[:, None])
+        is_seen = is_real[:, None] & (index[:, None] <= last_key[None, :])
         mean = tl.where(is_seen, total / heads, 0.0)
-        mean = tl.where(index[None, :] >= keys, float("nan"), mean)
-    out_ptr += item * out_strides.batch + text[:, None] * out_strides.row
-    inside = (slot < texts)[:, None] & (token < tokens)[None, :]
-    out_ptr += token[None, :] * out_strides.column
-    tl.store(out_ptr, tl.where(is_rater[:, None], mean, 0.0), inside)
+        mean = tl.where(index[:, None] >= keys, float("nan"), mean)
+    out_ptr += item * out_strides.batch + text[None, :] * out_strides.row
+    inside = (slot < texts)[None, :] & (token < tokens)[:, None]
+    out_ptr += token[:, None] * out_strides.column
+    tl.store(out_ptr, tl.where(is_rater[None, :], mean, 0.0), inside)

@@ -9,6 +9,12 @@ template <class T>
 INLINE double to_double(T value) { return to_float(value); }
 INLINE double to_double(double value) { return value; }
 
+template <class T, int N>
+INLINE double element_of(const Packed<T, N>& vector, int index) {
+  if constexpr (sizeof(T) == 2 && N > 1) return half_of<T>(vector[index / 2], index % 2);
+  else return to_double(vector[index]);
+}
+
 struct GramTile {
   int item, top, left;
 
@@ -18,7 +24,8 @@ struct GramTile {
   }
 
   // Equal rows get equal products wherever they lie, because all sums run in the same order.
-  template <class Row, class Offset>
+  // VECTOR neighbours along a row come in one load.
+  template <int VECTOR = 1, class Row, class Offset>
   INLINE void compute(const Workspace& work, int rows, i64 length, Row row_at,
                       Offset offset_of) const {
     if (left > top || top >= rows) return;
@@ -26,23 +33,26 @@ struct GramTile {
     FOR(i, 4)
       firsts[i] = row_at(min((i < 2 ? top : left) + i % 2 * 8 + lane_index() / 4, rows - 1));
 
-    double sums[2][2][2] = {};
+    double sums[2][4] = {};
     ROLLED for (i64 start = 4 * DEPTH * warp_index(); start < length; start += 4 * DEPTH * WARPS) {
-      const i64 first = start + lane_index() % 4;
-      Real values[DEPTH][4];
-      FOR(k, DEPTH) FOR(i, 4)
-        values[k][i] = load(firsts[i] + offset_of(min(first + 4 * k, length - 1)));
-      FOR(k, DEPTH) {
+      const i64 first = start + lane_index() % 4 * VECTOR;
+      Packed<Real, VECTOR> values[DEPTH / VECTOR][4];
+      FOR(k, DEPTH / VECTOR) FOR(i, 4) {
+        const i64 offset = offset_of(min(first + 4 * VECTOR * k, length - VECTOR));
+        values[k][i] = load_as<Packed<Real, VECTOR>>(firsts[i] + offset);
+      }
+      FOR(k, DEPTH / VECTOR) FOR(element, VECTOR) {
+        const bool is_inside = first + 4 * VECTOR * k < length;
         double wide[4];
-        FOR(i, 4) wide[i] = first + 4 * k < length ? to_double(values[k][i]) : 0;
-        FOR(i, 2) FOR(j, 2) multiply(sums[i][j], wide[i], wide[2 + j]);
+        FOR(i, 4) wide[i] = is_inside ? element_of(values[k][i], element) : 0;
+        FOR(j, 2) multiply(sums[j], wide[0], wide[1], wide[2 + j]);
       }
     }
 
     auto& parts = shared_memory<double[WARPS][TILE][TILE]>();
     FOR(i, 2) FOR(j, 2) FOR(k, 2) {
       parts[warp_index()][8 * i + lane_index() / 4][8 * j + lane_index() % 4 * 2 + k] =
-          sums[i][j][k];
+          sums[j][2 * i + k];
     }
     sync_block();
     const int down = thread_index() / TILE, across = thread_index() % TILE;

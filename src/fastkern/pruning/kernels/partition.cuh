@@ -5,21 +5,23 @@
 // slots and the others the rest, both in order. Returns how many are chosen.
 template <class IsChosen, class Place>
 INLINE int partition(int size, IsChosen is_chosen, Place place) {
-  auto& counts = shared_memory<int[THREADS]>();
-  const int share = cdiv(size, THREADS), first = thread_index() * share;
+  auto& counts = shared_memory<int[WARPS]>();
+  const int share = cdiv(size, THREADS) * 32, first = warp_index() * share, lane = lane_index();
   const int end = min(first + share, size);
-  int own = 0, before = 0, total = 0;
-  for (int i = first; i < end; i++) own += is_chosen(i);
-  counts[thread_index()] = own;
+  u32 own = 0;
+  for (int i = first + lane; i < end; i += 32) own += is_chosen(i);
+  FOR(bit, 5) own += shuffle_word_xor(own, 1 << bit);
+  if (lane == 0) counts[warp_index()] = own;
   sync_block();
-  for (int thread = 0; thread < THREADS; thread++) {
-    total += counts[thread];
-    if (thread < thread_index()) before += counts[thread];
-  }
-  for (int i = first; i < end; i++) {
-    const bool chosen = is_chosen(i);
-    place(i, chosen ? before : total + i - before, chosen);
-    before += chosen;
+  int before = 0, total = 0;
+  FOR(warp, WARPS) total += counts[warp], before += warp < warp_index() ? counts[warp] : 0;
+  for (int i = first + lane; i - lane < end; i += 32) {
+    const bool chosen = i < end && is_chosen(i);
+    u32 lanes = u32(chosen) << lane;
+    FOR(bit, 5) lanes |= shuffle_word_xor(lanes, 1 << bit);
+    const int earlier = before + count_ones(lanes & ((1u << lane) - 1));
+    if (i < end) place(i, chosen ? earlier : total + i - earlier, chosen);
+    before += count_ones(lanes);
   }
   return total;
 }

@@ -10,5 +10,6 @@ KERNEL void recycled_gram(const Arguments a) {
   const Dropped dropped(a, tile.item);
   const auto row_at = [&](int row) { return tokens + dropped.position(row) * a.visual_strides[1]; };
   const auto offset_of = [&](i64 column) { return column * a.visual_strides[2]; };
-  tile.compute(Workspace(a, tile.item), dropped.recycled, a.width, row_at, offset_of);
+  const Workspace work(a, tile.item);
+  tile.compute<VECTOR_WIDTH>(work, dropped.recycled, a.width, row_at, offset_of);
 }

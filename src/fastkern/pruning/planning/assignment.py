@@ -24,15 +24,17 @@ def _grams(
     gpu: Gpu, workspace: Workspace, visual: Operand, dropped: dict[str, Any], mode: dict[str, bool]
 ) -> list[Launch]:
     """The launch that suits the size, and then the other."""
-    constants = {"Real": visual.dtype, **mode}
+    constants, vector_width = {"Real": visual.dtype, **mode}, visual.max_vector_width()
     arguments = {
-        "visual": visual.pointer(),
+        "visual": visual.pointer(0, vector_width),
         "width": visual.shape[2],
         "visual_strides": visual.strides,
         **dropped,
     }
     tiles = cdiv(workspace.side, _TILE)
-    small = workspace.gram(source("recycled_gram"), constants, arguments)
+    small = workspace.gram(
+        source("recycled_gram"), constants | {"VECTOR_WIDTH": vector_width}, arguments
+    )
     tiled = Launch(
         source("tiled_gram"),
         grid=(workspace.batch * tiles**2, 1, 1),

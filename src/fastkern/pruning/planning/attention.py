@@ -33,6 +33,7 @@ class AttentionTile(NamedTuple):
     warps: int
     raters: int = 32
     keys: int = 64
+    stages: int = 3
     max_splits: int = 16
     """Raters are few, so blocks share out the keys as well."""
     min_keys_per_split: int = 512
@@ -42,7 +43,7 @@ def attention_tile(width: int, itemsize: int, vector_width: int) -> AttentionTil
     """Three products for each of fp32's, and narrow loads, both take more registers."""
     is_light = itemsize == 2 and vector_width == 8
     depth = min(max(next_power_of_2(width), 16), 128 if is_light else 32)
-    return AttentionTile(depth, cdiv(width, depth), warps=4 if is_light and depth <= 64 else 8)
+    return AttentionTile(depth, cdiv(width, depth), warps=4 if is_light else 8)
 
 
 def rater_attention(

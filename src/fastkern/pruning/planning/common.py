@@ -14,7 +14,7 @@ from fastkern.runtime.plan import Launch, Operand, Plan, Pointer, Wide, scratch
 # These mirror the kernels, which assert that their shared memory fits.
 _GRAM_WARPS, _GRAM_TILE, _GRAM_BYTES = 8, 16, 16 * 1024
 _WORKSPACE_VECTORS = 6
-PARTITION_WARPS, PARTITION_BYTES = 8, 1024
+PARTITION_WARPS, PARTITION_BYTES = 32, 128
 
 
 @functools.cache

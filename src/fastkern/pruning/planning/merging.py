@@ -17,6 +17,8 @@ from fastkern.runtime.indexing import cdiv
 from fastkern.runtime.plan import Gpu, Launch, Operand, Plan
 
 _MERGE_BLOCK, _GROUP_WARPS, _MERGE_WARPS = 1024, 8, 4
+# As `group.cu` has it.
+_GROUPED_BY_A_WARP = 4
 # With more tokens, a block would read several times more bytes of targets than of its row.
 _MAX_SCANNED = 1024
 
@@ -88,7 +90,7 @@ def _by_groups(
     }
     grouping = Launch(
         source("group"),
-        grid=(batch * cdiv(tokens + 1, _GROUP_WARPS), 1, 1),
+        grid=(batch * cdiv(tokens + 1, _GROUPED_BY_A_WARP * _GROUP_WARPS), 1, 1),
         warps=_GROUP_WARPS,
         arguments={**groups, "targets": targets.pointer()},
         constants={},
