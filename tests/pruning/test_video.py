@@ -71,11 +71,16 @@ def plan_only(call, names):
     call.fresh[0].zero_()
 
 
-def test_images_stay_in_one_block_and_videos_take_few_launches():
-    assert launched(8, 576, 77) == [
-        *("gram.cu", "rank.cu", "sum_kernel", "order_kernel"),
-        *("recycled_gram.cu", "cluster.cu", "merge_kernel"),
-    ]
+def test_small_images_and_large_batches_stay_in_one_block_and_videos_take_few_launches():
+    assert "cluster_phase.cu" in launched(8, 576, 77)
+    assert (
+        launched(64, 576, 77)
+        == launched(8, 196, 77)
+        == [
+            *("gram.cu", "rank.cu", "sum_kernel", "order_kernel"),
+            *("recycled_gram.cu", "cluster.cu", "merge_kernel"),
+        ]
+    )
     video = launched(1, 6000, 130)
     assert video == launched(1, 8000, 1000)
     assert {"listed_reflect.cu", "tiled_gram.cu", "cluster_phase.cu", "group.cu"} <= set(video)
@@ -114,7 +119,7 @@ def test_blocks_that_wait_for_each_other_find_the_rank_of_separate_launches(shap
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("multiprocessors", "batch"), [(1, 2), (10**6, 90)])
+@pytest.mark.parametrize(("multiprocessors", "batch"), [(1, 2), (10**6, 40)])
 def test_the_rank_needs_no_more_than_one_running_block(monkeypatch, multiprocessors, batch):
     """With one block for each item, and with many times more than the GPU holds at once."""
     gpu = program.describe_gpu(0)._replace(multiprocessors=multiprocessors)

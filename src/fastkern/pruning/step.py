@@ -153,7 +153,9 @@ def _prune_by_rank(
     if sums is None:
         means = MERGE_KEPT_TOKENS(visual, targets, items, positions, True)
         return PrunedTokens(means, cu_seqlens, positions)
-    return PrunedTokens(sums[items, positions], cu_seqlens, positions)
+    # Indexing by two tensors would move single elements, at a quarter of the speed.
+    rows = torch.add(positions, items, alpha=tokens)
+    return PrunedTokens(sums.flatten(0, 1).index_select(0, rows), cu_seqlens, positions)
 
 
 def _prune_to_budget(

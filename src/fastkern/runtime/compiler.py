@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -66,18 +66,20 @@ def _triton_type(value: Any) -> Any:
     return "i32"
 
 
-def _flatten(value: Any) -> Iterator[Pointer | int | float]:
-    if isinstance(value, tuple) and not isinstance(value, Pointer):
-        for item in value:
-            yield from _flatten(item)
-    elif value is not None:
-        yield value
+def _flatten(values: Iterable[Any]) -> list[Pointer | int | float]:
+    leaves = []
+    for value in values:
+        if isinstance(value, tuple) and type(value) is not Pointer:
+            leaves += _flatten(value)
+        elif value is not None:
+            leaves.append(value)
+    return leaves
 
 
 def parameters(launch: Launch) -> list[Pointer | int | float]:
     """The cubin's parameters in order."""
     if launch.is_cuda_cpp:
-        return [*_flatten(tuple(0 if v is None else v for v in launch.arguments.values()))]
+        return _flatten([0 if v is None else v for v in launch.arguments.values()])
     ordered = tuple(map(launch.arguments.get, triton_compat.parameter_names(launch.kernel)))
     return [*_flatten(ordered), *[0] * triton_compat.SCRATCH_POINTERS]
 

@@ -29,6 +29,8 @@ _TYPES = {
 
 
 def _field(name: str, value: Any) -> str:
+    if isinstance(value, int):
+        return f"alignas(8) i64 {name};"
     if value is None:
         return f"void* {name};"
     if isinstance(value, Pointer):
@@ -47,7 +49,7 @@ def _constant(name: str, value: Any) -> str:
 
 
 def _struct(name: str, fields: dict[str, Any]) -> list[str]:
-    return [f"struct {name} {{", *(_field(*item) for item in fields.items()), "};"]
+    return [f"struct {name} {{", *map(_field, fields, fields.values()), "};"]
 
 
 def _kernel(launch: Launch) -> list[str]:
@@ -77,7 +79,7 @@ def translation_unit(launch: Launch, arch: int) -> str:
         f"#define MIN_BLOCKS_PER_SM {launch.min_blocks_per_sm}",
         f"#define SHARED_BYTES {launch.shared_bytes}",
         '#include "device.cuh"',
-        *(_constant(*item) for item in launch.constants.items()),
+        *map(_constant, launch.constants, launch.constants.values()),
         *(_merged_kernel(launch) if launch.parts else _kernel(launch)),
     ]
     return "\n".join(lines) + "\n"

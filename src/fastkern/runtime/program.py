@@ -105,7 +105,7 @@ def _encode_launch(launch: Launch, device_index: int) -> bytes:
     parameters = compiler.parameters(launch)
     words = [handle, x, y, z, threads, shared_bytes, start_early, len(parameters)]
     for parameter in parameters:
-        words += encode_parameter(parameter)
+        words += (NO_SLOT, parameter) if type(parameter) is int else encode_parameter(parameter)
     return struct.pack(f"{len(words)}q", *words)
 
 

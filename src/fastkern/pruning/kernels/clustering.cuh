@@ -37,16 +37,19 @@ struct Clustering {
     for (int j = thread_index() % TEAM; j < count; j += TEAM) visit(j);
   }
 
-  // Each round finds the next larger distance, and how many tokens share it.
+  // Each round finds the next larger distance, and how many tokens share it. Only the lanes whose
+  // nearest was taken look again.
   INLINE double log_density(int i, int neighbors) const {
-    double sum = 0, reached = -1, left = neighbors;
+    double sum = 0, reached = -1, left = neighbors, nearest = -1, ties = 0;
     ROLLED for (int round = 0; round < neighbors; round++) {
-      double nearest = FAR, ties = 0;
-      for_others([&](int j) {
-        const double square = square_distance(i, j);
-        if (j == i || square <= reached || square > nearest) return;
-        ties = square == nearest ? ties + 1 : 1, nearest = square;
-      });
+      if (nearest == reached) {
+        nearest = FAR, ties = 0;
+        for_others([&](int j) {
+          const double square = square_distance(i, j);
+          if (j == i || square <= reached || square > nearest) return;
+          ties = square == nearest ? ties + 1 : 1, nearest = square;
+        });
+      }
       reached = min_in_team(nearest);
       const double taken = min(sum_across<TEAM>(nearest == reached ? ties : 0), left);
       sum += taken * reached, left -= taken;

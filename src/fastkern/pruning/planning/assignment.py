@@ -12,9 +12,10 @@ from fastkern.runtime.indexing import cdiv
 from fastkern.runtime.plan import Double, Gpu, Launch, Operand, Plan
 
 _ORDER_BLOCK = 32
-# One block's time grows with the square of the recycled tokens: 31 ms for 4,000 on an H100, and so
-# about 0.13 ms for this many.
-_SIDE_IN_ONE_BLOCK = 256
+# One block's time grows with the square of the recycled tokens: 70 µs for 180 on an H100. The
+# phases cost four more launches, and lose where the batch alone fills the GPU.
+_SIDE_IN_ONE_BLOCK, _SIDE_IN_A_LARGE_BATCH = 128, 256
+_MAX_UNTILED_SIDE = 256
 # These mirror the kernels, which assert that their shared memory fits.
 _PHASES, _PHASE_WARPS = 5, 4
 _TILE, _TILE_WARPS, _TILE_BYTES = 128, 8, 80 * 1024
@@ -45,11 +46,11 @@ def _grams(
     )
     # Only the lower triangle's blocks work.
     fills = workspace.batch * tiles * (tiles + 1) // 2 >= gpu.multiprocessors // 3
-    return [tiled, small] if fills and workspace.side > _SIDE_IN_ONE_BLOCK else [small, tiled]
+    return [tiled, small] if fills and workspace.side > _MAX_UNTILED_SIDE else [small, tiled]
 
 
 def _clusterings(
-    workspace: Workspace, arguments: dict[str, Any], mode: dict[str, bool]
+    gpu: Gpu, workspace: Workspace, arguments: dict[str, Any], mode: dict[str, bool]
 ) -> tuple[list[Launch], Launch]:
     """The launches that suit the size, and one of the other kind."""
     in_one_block = Launch(source("cluster"), (workspace.batch, 1, 1), 16, arguments, mode)
@@ -59,7 +60,8 @@ def _clusterings(
         own = {**arguments, "phase": index}
         return Launch(source("cluster_phase"), grid, _PHASE_WARPS, own, mode)
 
-    if workspace.side <= _SIDE_IN_ONE_BLOCK:
+    is_large = workspace.batch > gpu.multiprocessors // 4
+    if workspace.side <= (_SIDE_IN_A_LARGE_BATCH if is_large else _SIDE_IN_ONE_BLOCK):
         return [in_one_block], phase(0)
     return [phase(index) for index in range(_PHASES)], in_one_block
 
@@ -137,7 +139,7 @@ def assign_masked_tokens(
         "out_strides": out.strides,
         "neighbors": neighbors,
     }
-    clustering, other_clustering = _clusterings(workspace, arguments, mode)
+    clustering, other_clustering = _clusterings(gpu, workspace, arguments, mode)
     alternatives = [other_gram, other_clustering]
     if most == 0:
         return Plan([summing, ordering, *clustering], [gram, *alternatives], memory.nbytes)

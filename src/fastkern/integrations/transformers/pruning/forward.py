@@ -123,7 +123,8 @@ class Prefill:
         pruned = prune_visual_tokens(
             tokens, scores, mask.new_ones(len(mask), 1), mask, counts, **options
         )
-        output, index = self.prompt.shorten(output, visual, pruned, counts)
+        has_clusters = options["recycle_fraction"] > 0
+        output, index = self.prompt.shorten(output, visual, pruned, counts, has_clusters)
         cos, sin = arguments["position_embeddings"]
         self.overrides["position_embeddings"] = (take(cos, index), take(sin, index))
         if arguments["position_ids"] is not None:

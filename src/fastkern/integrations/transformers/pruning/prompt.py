@@ -13,8 +13,11 @@ PADDING, TEXT, VISUAL, QUESTION = range(4)
 
 def take(rows: Tensor, index: Tensor) -> Tensor:
     """Picks `index` `(batch, N)` along the sequence of `rows` `(batch or 1, S, ...)`."""
-    items = torch.arange(len(index), device=rows.device)[:, None]
-    return rows.expand(len(index), *rows.shape[1:])[items, index.to(rows.device)]
+    index = index.to(rows.device)
+    if len(rows) > 1:
+        index = index + rows.shape[1] * torch.arange(len(rows), device=rows.device)[:, None]
+    # Indexing by two tensors would move single elements, at a quarter of the speed.
+    return rows.flatten(0, 1).index_select(0, index.flatten()).unflatten(0, index.shape)
 
 
 def _align_right(chosen: Tensor, width: int) -> tuple[Tensor, Tensor]:
@@ -85,7 +88,12 @@ class Prompt:
         return _align_right(self.roles == QUESTION, max(self._question_counts))
 
     def shorten(
-        self, hidden: Tensor, visual_index: Tensor, pruned: PrunedTokens, counts: list[int]
+        self,
+        hidden: Tensor,
+        visual_index: Tensor,
+        pruned: PrunedTokens,
+        counts: list[int],
+        has_clusters: bool,
     ) -> tuple[Tensor, Tensor]:
         """Leaves the text and the `pruned` tokens, `counts` in each item, padded on the left.
 
@@ -97,12 +105,14 @@ class Prompt:
         slots = items * hidden.shape[1] + visual_index[items, pruned.positions.to(device)]
         roles = self.roles.where(self.roles != VISUAL, PADDING)
         roles = roles.flatten().index_fill(0, slots, VISUAL).view(roles.shape)
-        merged = hidden.flatten(0, 1).index_copy(0, slots.to(hidden.device), pruned.tokens)
+        if has_clusters:
+            merged = hidden.flatten(0, 1).index_copy(0, slots.to(hidden.device), pruned.tokens)
+            hidden = merged.view(hidden.shape)
 
         self.visual_counts = counts
         index, _ = _align_right(roles != PADDING, max(self._lengths))
         self.roles, self.positions = roles.gather(1, index), self.positions.gather(1, index)
-        return take(merged.view(hidden.shape), index), index
+        return take(hidden, index), index
 
     def restore(self, hidden: Tensor) -> Tensor:
         """Returns `hidden` at the call's own length, with zeros for what was dropped."""

@@ -12,9 +12,11 @@ from fastkern.runtime import autocast
 def distance_from_mean(visual: Tensor, visual_mask: Tensor) -> Tensor:
     """Each token's cosine distance from the mean direction of its item's: fp32 `(batch, V)`."""
     with autocast.suspended(visual.device):
-        directions = F.normalize(visual.where(visual_mask[..., None], 0).float(), dim=2)
-        mean = F.normalize(directions.sum(1), dim=1)
-        return (1 - directions @ mean[..., None])[..., 0].clamp(min=0)
+        # Scaling the products, and not the tokens, spares passes over those.
+        tokens = visual.where(visual_mask[..., None], 0).float()
+        scales = 1 / torch.linalg.vector_norm(tokens, dim=2).clamp(min=1e-12)
+        mean = F.normalize(scales[:, None] @ tokens, dim=2)
+        return (1 - scales * (tokens @ mean.mT)[..., 0]).clamp(min=0)
 
 
 @torch.no_grad()
