@@ -130,6 +130,10 @@ void start_copy(T* to, const T* from) {
   const Copy copy{to, from, sizeof(T), self().copy_groups};
   copies[state.current][self().started_copies++ % MAX_COPIES] = copy;
 }
+inline void start_copy_or_clear(Words<4>* to, const Words<4>* from, bool exist) {
+  if (exist) start_copy(to, from);
+  else *to = {};
+}
 inline void commit_copies() { emulator::self().copy_groups++; }
 template <int PENDING>
 void wait_for_copies() {
@@ -213,6 +217,8 @@ inline double inverse(double value) { return 1 / value; }
 inline double inverse_sqrt(double value) { return 1 / sqrt(value); }
 inline float inverse(float value) { return 1 / value; }
 inline float inverse_sqrt(float value) { return 1 / sqrtf(value); }
+inline float fast_exp2(float value) { return exp2f(value); }
+inline float fast_reciprocal(float value) { return 1 / value; }
 inline float fast_cos(float angle) { return fabsf(angle) > 3.1416f ? NAN : cosf(angle); }
 inline float fast_sin(float angle) { return fabsf(angle) > 3.1416f ? NAN : sinf(angle); }
 inline float saturate(float value, float limit) {

@@ -20,7 +20,7 @@ INLINE int block_count() { return gridDim.x; }
 template <class T>
 INLINE T& shared_memory() {
   static_assert(sizeof(T) <= SHARED_BYTES, "the plan asks for too little shared memory");
-  extern __shared__ __align__(32) char bytes[];
+  extern __shared__ __align__(128) char bytes[];
   return *reinterpret_cast<T*>(bytes);
 }
 
@@ -80,6 +80,12 @@ INLINE void start_copy(T* to, const T* from) {
   else
     asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2;" ::"r"(address), "l"(from),
                  "n"(int(sizeof(T))) : "memory");
+}
+// The same for 16 bytes. Unless they `exist`, it reads nothing and writes zeros.
+INLINE void start_copy_or_clear(Words<4>* to, const Words<4>* from, bool exist) {
+  const u32 address = __cvta_generic_to_shared(to);
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(address), "l"(from),
+               "r"(exist ? 16 : 0) : "memory");
 }
 // Makes a group of the copies that this thread has started since its last group. It may be empty.
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -164,6 +170,15 @@ INLINE double inverse(double value) { return __drcp_rn(value); }
 INLINE double inverse_sqrt(double value) { return rsqrt(value); }
 INLINE float inverse(float value) { return __fdividef(1, value); }
 INLINE float inverse_sqrt(float value) { return rsqrtf(value); }
+// One instruction each, within 2 ULP. Subnormal numbers count as zero.
+INLINE float fast_exp2(float value) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+INLINE float fast_reciprocal(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
 // Within 5e-7 for angles in [-π, π].
 INLINE float fast_cos(float angle) { return __cosf(angle); }
 INLINE float fast_sin(float angle) { return __sinf(angle); }

@@ -76,7 +76,9 @@ def cubin(unit: str, path: Path, arch: int) -> bytes:
     """What the driver loads for `unit`, which includes the kernel at `path`, on GPUs of `arch`."""
     target = nearest_target(arch, supported_archs())
     kind, output = ("compute", "PTX") if target.is_ptx else ("sm", "CUBIN")
-    options = [f"-arch={kind}_{target.arch}", "-std=c++17", "-default-device"]
+    # Hopper's `wgmma` needs this suffix, which ties a cubin to that very architecture.
+    suffix = "a" if arch == 90 else ""
+    options = [f"-arch={kind}_{target.arch}{suffix}", "-std=c++17", "-default-device"]
     sources = [path, *sorted(path.parent.glob("*.cuh")), *sorted(HEADERS.glob("*.cuh"))]
     key = repr((unit, options, _call("nvrtcVersion"), [source.read_text() for source in sources]))
     name = f"{path.stem}-{hashlib.sha256(key.encode()).hexdigest()[:24]}.{output.lower()}"
