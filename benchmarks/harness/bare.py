@@ -23,7 +23,7 @@ def bind(case: Case, inputs: Inputs) -> Calls:
         raise Unsupported
     definitions = vars(importlib.import_module(f"fastkern.{case.family}.ops")).values()
     op = next((each for each in definitions if isinstance(each, Op) and each.name == case.op), None)
-    if op is None or not op.takes_out:
+    if op is None or not op.takes_out or len(inputs) != len(op.parameters):
         raise Unsupported
     shape, dtype, device = op.check(*inputs)
     out = torch.empty(shape, dtype=dtype, device=device)

@@ -23,7 +23,9 @@ def _compile_alone(
     # Dynamo keeps its graphs on the code object. With a copy for each signature, a call checks
     # one set of guards and the limit on recompiles is never met.
     code = function.__code__.replace()
-    copy = types.FunctionType(code, function.__globals__, closure=function.__closure__)
+    copy = types.FunctionType(
+        code, function.__globals__, argdefs=function.__defaults__, closure=function.__closure__
+    )
     return torch.compile(copy, fullgraph=True, dynamic=False, backend=backend)
 
 
