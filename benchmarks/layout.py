@@ -7,7 +7,7 @@ import math
 import torch
 
 from benchmarks.cases import layout as cases
-from benchmarks.cases import layout_conv_input, layout_peers
+from benchmarks.cases import layout_peers
 from benchmarks.harness import measuring, suite, tracks
 
 
@@ -32,7 +32,7 @@ class Gpu(suite.Recorded):
     def track_wall_ratio_with_out(self, cache: suite.Cache, name: str, dtype: str) -> object:
         """Wall time over that of the floor, both writing to a given `out`."""
         # asv shows NaN as n/a, and None as a failure.
-        lacks_out = name.startswith((layout_peers.IN_PLACE, layout_conv_input.OP))
+        lacks_out = name.startswith((layout_peers.IN_PLACE, *cases.SEVERAL_RESULTS))
         return math.nan if lacks_out else tracks.wall_ratio_with_out(self)
 
 

@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 
-from benchmarks.cases import layout_conv_input, layout_peers
+from benchmarks.cases import layout_causal_conv, layout_conv_input, layout_peers
 from benchmarks.harness.case import DTYPES, FLOOR, Binder, Calls, Case, Inputs, choose, find_op
 from benchmarks.harness.errors import Errors, Truth, share
 
-OPS = (*layout_peers.EAGER, layout_conv_input.OP)
+OPS = (*layout_peers.EAGER, layout_conv_input.OP, layout_causal_conv.OP)
 _POOL, _POOL_NDHWC = _POOLS = "avg_pool3d_channels", "avg_pool3d_channels_ndhwc"
 _SCALE = 1 / 32
 
@@ -44,6 +44,7 @@ GPU_CASES = (
     f"{_POOL_NDHWC} 1x160x4x240x416 160,1,2,4",
     f"{_POOL_NDHWC} 1x320x4x88x160 640,2,2,4",
     *layout_conv_input.GPU_CASES,
+    *layout_causal_conv.GPU_CASES,
 )
 _CPU_FACTORS = {"channel_to_space3d": " 8,2,2,4,1", _POOL: " 32,2,2,4"}
 CPU_CASES = (
@@ -51,6 +52,7 @@ CPU_CASES = (
     "patch_im2col 2x3x1x28x42",
     f"{_POOL_NDHWC} 1x16x3x8x12 32,2,2,4",
     *layout_conv_input.CPU_CASES,
+    *layout_causal_conv.CPU_CASES,
 )
 # Long lines at odd addresses have a kernel of their own.
 ODD_LINES = "add_bias_ncdhw 1x{}x3x53x53"
@@ -136,13 +138,23 @@ class Layout(Case):
         return Calls(lambda: add(first, second), lambda: add(first, second, out=out))
 
 
+SEVERAL_RESULTS: dict[str, type[Case]] = {
+    layout_conv_input.OP: layout_conv_input.ConvInput,
+    layout_causal_conv.OP: layout_causal_conv.CausalConv,
+}
+
+
 def named(name: str, dtype: str) -> Case:
-    is_conv_input = name.startswith(layout_conv_input.OP)
-    return (layout_conv_input.ConvInput if is_conv_input else Layout)(name, dtype)
+    return SEVERAL_RESULTS.get(name.split()[0], Layout)(name, dtype)
+
+
+def takes(name: str, dtype: str) -> bool:
+    return dtype != "fp32" or not name.startswith(layout_causal_conv.OP)
 
 
 def compare_cases(
     full: bool, on_gpu: bool, dtypes: Sequence[str] | None, *filters: Any
 ) -> Sequence[Case]:
     keys = itertools.product(GPU_CASES if on_gpu else CPU_CASES, DTYPES)
-    return choose(itertools.starmap(named, keys), dtypes or (None if full else ["bf16"]), *filters)
+    cases = (named(name, dtype) for name, dtype in keys if takes(name, dtype))
+    return choose(cases, dtypes or (None if full else ["bf16"]), *filters)

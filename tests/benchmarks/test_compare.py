@@ -149,7 +149,7 @@ def test_every_layout_op_is_verified(capsys, monkeypatch):
     monkeypatch.setattr(layout_conv_input.ConvInput, "peers", lambda self: {})
     monkeypatch.setattr(layout, "GPU_CASES", layout.CPU_CASES)
     assert compare.main(["layout", "--verify_only", "--gate"]) == 0
-    assert "15 cases, 15 accepted, 0 wrong" in capsys.readouterr().out
+    assert "17 cases, 17 accepted, 0 wrong" in capsys.readouterr().out
 
 
 @pytest.mark.slow

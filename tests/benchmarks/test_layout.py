@@ -12,8 +12,10 @@ from fastkern import layout as ops
 CPU = torch.device("cpu")
 
 
-@pytest.mark.parametrize("name", layout.CPU_CASES)
-@pytest.mark.parametrize("dtype", ["fp16", "bf16", "fp32"])
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [(n, d) for n in layout.CPU_CASES for d in ("fp16", "bf16", "fp32") if layout.takes(n, d)],
+)
 def test_the_tolerance_refuses_two_wrong_bits(name, dtype):
     case = layout.named(name, dtype)
     inputs = case.inputs(CPU)

@@ -11,6 +11,7 @@ UNTRACEABLE = (
     "prune_visual_tokens",
     "rater_attention",
     "pack_varlen_batch",
+    "causal_conv3d_ndhwc",
     "conv_input_ndhwc",
     "QuantizedLinear",
     "QuantizedExperts",

@@ -1,6 +1,11 @@
 """Layout changes around a video VAE's convolutions."""
 
-from fastkern.layout.channels_last import ConvInput, avg_pool3d_channels_ndhwc, conv_input_ndhwc
+from fastkern.layout.channels_last import (
+    ConvInput,
+    avg_pool3d_channels_ndhwc,
+    causal_conv3d_ndhwc,
+    conv_input_ndhwc,
+)
 from fastkern.layout.ops import (
     add_bias_ncdhw,
     avg_pool3d_channels,
@@ -39,6 +44,7 @@ __all__ = [
     "avg_pool3d_channels",
     "avg_pool3d_channels_bf16",
     "avg_pool3d_channels_ndhwc",
+    "causal_conv3d_ndhwc",
     "channel_to_space3d",
     "channel_to_space3d_bf16",
     "conv_input_ndhwc",

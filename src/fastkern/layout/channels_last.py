@@ -8,14 +8,14 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from fastkern.layout import checks, reference, samples
-from fastkern.layout.planning import pixels
+from fastkern.layout.planning import convolution, pixels
 from fastkern.runtime.batching import Batch
 from fastkern.runtime.op import Op
 from fastkern.runtime.registry import register
 
 
 class ConvInput(NamedTuple):
-    """The result of `conv_input_ndhwc`: the new contiguous tensors `frames`, `cache` and `sum`."""
+    """What a step between convolutions gives: the new tensors `frames`, `cache` and `sum`."""
 
     frames: Tensor
     cache: Tensor
@@ -90,6 +90,78 @@ def conv_input_ndhwc(
     """
     inputs = x, bias, residual, norm_weight, silu, cache, history, padding, keep_sum
     return ConvInput(*_CONV_INPUT(*inputs))
+
+
+_CAUSAL_CONV = Op(
+    "causal_conv3d_ndhwc",
+    {
+        "x": "Tensor",
+        "weight": "Tensor",
+        "cache": "Tensor?",
+        "bias": "Tensor?",
+        "residual": "Tensor?",
+        "norm_weight": "Tensor?",
+        "silu": "bool",
+        "keep_cache": "bool",
+        "keep_sum": "bool",
+    },
+    checks.causal_conv3d_ndhwc,
+    reference.causal_conv3d_ndhwc,
+    convolution.causal_conv3d_ndhwc,
+    outputs=3,
+)
+
+
+@register(
+    samples.causal_conv,
+    reference.causal_conv3d_ndhwc,
+    dtypes=checks.HALVES,
+    max_sizes={"channels": 40, "frames": 3, "out_channels": 40},
+    other_sizes=[{"channels": 3}],
+)
+def causal_conv3d_ndhwc(
+    x: Tensor,
+    weight: Tensor,
+    cache: Tensor | None = None,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    norm_weight: Tensor | None = None,
+    silu: bool = False,
+    keep_cache: bool = True,
+    keep_sum: bool = False,
+) -> ConvInput:
+    """Convolves a chunk of video, and turns the result into the next convolution's input.
+
+    The convolution is causal in time and pads each picture by one pixel of zeros. The steps of
+    `conv_input_ndhwc` follow before anything is written: `sum = convolution + bias + residual`,
+    its RMS norm over the channels and SiLU. Each is optional. It sums in fp32 and rounds once.
+    It is built for compute capability 9.0; on other GPUs, use PyTorch's convolution.
+
+    Args:
+        x: `(B, T, H, W, C)` in fp16 or bf16, with at most 8192 channels. All tensors have its
+            dtype, and any strides. Unless `x` and `cache` are channels-last in aligned runs of 8
+            channels, they are copied first.
+        weight: `(O, C, K, 3, 3)` as in `nn.Conv3d`, for `K <= 3` frames and `O <= 8192`.
+        cache: `(B, n, H, W, C)`: the last `n < K` frames before `x`. Earlier ones count as zero,
+            and cost nothing.
+        bias: `(O,)`.
+        residual: `(B, T, H, W, O)`.
+        norm_weight: `(O,)` for `O <= 256`, as in `conv_input_ndhwc`.
+        silu: Whether SiLU follows.
+        keep_cache: Whether to return the cache for the next chunk.
+        keep_sum: Whether to return `sum` too, as the next residual.
+
+    Returns:
+        A `ConvInput` of new contiguous tensors. `frames` and `sum` are `(B, T, H, W, O)`. `cache`
+        is a copy of the last `K - 1` frames of `cache` and `x`, or of all if they are fewer. What
+        is not kept has no frames.
+
+    Raises:
+        TypeError: For another dtype.
+        ValueError: For another shape or device.
+    """
+    inputs = x, weight, cache, bias, residual, norm_weight, silu, keep_cache, keep_sum
+    return ConvInput(*_CAUSAL_CONV(*inputs))
 
 
 _POOL = Op(

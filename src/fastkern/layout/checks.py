@@ -16,6 +16,10 @@ from fastkern.runtime.checks import Output
 MAX_GROUP_SIZE = 8
 MAX_CHANNELS = 8192
 """For the channels-last ops, which keep a pixel in registers."""
+MAX_NORMED_OUTPUTS = 256
+"""A convolution takes the norm only of pixels that fit one tile of its product."""
+MAX_TAPS = 3
+HALVES = (torch.bfloat16, torch.float16)
 
 
 def _sizes(name: str, tensor: torch.Tensor, axes: str) -> tuple[int, ...]:
@@ -216,4 +220,47 @@ def conv_input_ndhwc(
         _like(x, b, history + t, *picture),
         _like(x, b, history, *picture),
         _like(x, b, t if keep_sum else 0, h, w, c),
+    )
+
+
+def causal_conv3d_ndhwc(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    cache: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    residual: torch.Tensor | None,
+    norm_weight: torch.Tensor | None,
+    silu: bool,
+    keep_cache: bool,
+    keep_sum: bool,
+) -> tuple[Output, Output, Output]:
+    checks.check_dtype("x", x, HALVES)
+    b, t, h, w, c = _sizes("x", x, "BTHWC")
+    _check_channels(x)
+    o, _, taps, _, _ = _sizes("weight", weight, "OCTHW")
+    _check_other("weight", weight, x, (o, c, taps, 3, 3), mixed=False)
+    if t == 0 or c == 0:
+        raise ValueError(f"x must have a frame and a channel, got shape {tuple(x.shape)}")
+    if not (1 <= o <= MAX_CHANNELS and 1 <= taps <= MAX_TAPS):
+        raise ValueError(
+            f"weight must have 1 to {MAX_CHANNELS} outputs and 1 to {MAX_TAPS} frames, "
+            f"got shape {tuple(weight.shape)}"
+        )
+    cached = 0
+    if cache is not None:
+        cached = _sizes("cache", cache, "BTHWC")[1]
+        if cached >= taps:
+            raise ValueError(f"cache must have fewer frames than weight's {taps}, got {cached}")
+        _check_other("cache", cache, x, (b, cached, h, w, c), mixed=False)
+    for name, parameter in (("bias", bias), ("norm_weight", norm_weight)):
+        if parameter is not None:
+            _check_other(name, parameter, x, (o,), mixed=False)
+    if norm_weight is not None and o > MAX_NORMED_OUTPUTS:
+        raise ValueError(f"norm_weight must have at most {MAX_NORMED_OUTPUTS} channels, got {o}")
+    if residual is not None:
+        _check_other("residual", residual, x, (b, t, h, w, o), mixed=False)
+    return (
+        _like(x, b, t, h, w, o),
+        _like(x, b, torch.sym_min(taps - 1, cached + t) if keep_cache else 0, h, w, c),
+        _like(x, b, t if keep_sum else 0, h, w, o),
     )

@@ -151,3 +151,24 @@ def conv_input_ndhwc(
     frames = torch.cat([zeros, *cached, y], 1)
     kept = total if keep_sum else total[:, :0]
     return frames, _copy(frames[:, shape[1] :]), _copy(kept.to(x.dtype))
+
+
+def causal_conv3d_ndhwc(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    cache: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    residual: torch.Tensor | None,
+    norm_weight: torch.Tensor | None,
+    silu: bool,
+    keep_cache: bool,
+    keep_sum: bool,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    history = weight.shape[2] - 1
+    known = x if cache is None else torch.cat([cache, x], 1)
+    missing = history + x.shape[1] - known.shape[1]
+    padded = F.pad(upcast(known).movedim(4, 1), (0, 0, 0, 0, missing, 0))
+    y = F.conv3d(padded, upcast(weight), padding=(0, 1, 1)).movedim(1, 4)
+    frames, _, total = conv_input_ndhwc(y, bias, residual, norm_weight, silu, None, 0, 0, keep_sum)
+    kept = known[:, -history:] if keep_cache and history else known[:, :0]
+    return frames.to(x.dtype), _copy(kept), total.to(x.dtype)

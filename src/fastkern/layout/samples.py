@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fastkern.layout.checks import MAX_GROUP_SIZE
+from fastkern.layout.checks import MAX_GROUP_SIZE, MAX_NORMED_OUTPUTS
 from fastkern.layout.reference import PATCH_SIZE
 from fastkern.runtime.indexing import cdiv
 from fastkern.runtime.registry import TensorFactory
@@ -146,3 +146,21 @@ def conv_input(
     bias, norm_weight, padding = make.normal(channels), make.normal(channels), int(padded)
     cache = make.normal(batch, history, height + padding, width + padding, channels)
     return x, bias, residual, norm_weight, True, cache, history, padding, True
+
+
+def causal_conv(
+    make: TensorFactory,
+    *,
+    batch: int = 1,
+    channels: int = 8,
+    frames: int = 1,
+    height: int = 2,
+    width: int = 8,
+    out_channels: int = 8,
+    cached: bool = True,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None, bool, bool, bool]:
+    x, cache = (make.normal(batch, n, height, width, channels) for n in (frames, 2 * cached))
+    weight, bias = make.normal(out_channels, channels, 3, 3, 3), make.normal(out_channels)
+    residual = make.normal(batch, frames, height, width, out_channels)
+    norm_weight = make.normal(out_channels) if out_channels <= MAX_NORMED_OUTPUTS else None
+    return x, weight, cache, bias, residual, norm_weight, True, True, True
