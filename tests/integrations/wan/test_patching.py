@@ -117,7 +117,7 @@ def test_offloading(device, tmp_path, passes, how, patch_first):
     if "stream" in how and device == "cpu":
         pytest.skip("streams need a GPU")
     vae, ours = stock("2.2"), stock("2.2")
-    given = [each.to(device) for each in inputs(vae, latent_frames=2, height=1, width=1)]
+    given = [each.to(device) for each in inputs(vae, latent_frames=2, height=1, width=2)]
     offload(how, vae, device, tmp_path / "stock")
     if patch_first:
         patch_wan_vae(ours)

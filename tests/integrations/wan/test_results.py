@@ -47,8 +47,10 @@ def test_other_configurations(device, model, changes):
 
 @pytest.mark.parametrize("size", [(2, 8, 8), (7, 19, 13)])
 def test_sizes_that_do_not_divide_and_strided_video(device, size):
-    vae, video = stock("2.1", device), torch.rand(2, *size, 3, device=device).movedim(4, 1)
-    assert_close(*([each.encode(video).latent_dist.parameters] for each in (patched(vae), vae)))
+    # On a GPU the stock model's attention fails for a single latent pixel, with a misaligned query.
+    vae, video = stock("2.1"), torch.rand(2, *size, 3).movedim(4, 1)
+    found = patched(vae).to(device).encode(video.to(device)).latent_dist.parameters
+    assert_close([found.cpu()], [vae.encode(video).latent_dist.parameters])
 
 
 @every_model
