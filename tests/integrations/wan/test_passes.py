@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks.harness import memory
 from benchmarks.models.vae import Vae
-from fastkern.integrations.diffusers import patch_wan_vae
+from fastkern.integrations.diffusers import convolutions, patch_wan_vae
 from fastkern.runtime import compiler
 from tests.integrations.wan.support import every_model, inputs, patched, results, stock
 from tests.machine_code import H100, machine_code
@@ -150,7 +150,8 @@ def test_traffic_grows_linearly_and_memory_only_by_the_output(like_a_gpu):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("op", OPS)
-def test_one_frame_compiles_all_that_any_size_needs(like_a_gpu, op):
+@pytest.mark.parametrize("is_hopper", [False, True])
+def test_one_frame_compiles_all_that_any_size_needs(monkeypatch, like_a_gpu, is_hopper, op):
     def launches(size, batch=1):
         case = Vae(f"{op} {size}")
         x, vae = case.inputs(META)
@@ -159,10 +160,11 @@ def test_one_frame_compiles_all_that_any_size_needs(like_a_gpu, op):
         return {launch.variant for launch in planned}
 
     pytest.importorskip("triton")
+    monkeypatch.setattr(convolutions, "_is_hopper", lambda device: is_hopper)
     first = launches("1x64x64")
     assert launches("9x720x1296", batch=3) == first
     print(op, len(first), "variants")
-    assert len(first) <= 12
+    assert len(first) <= (16 if is_hopper else 12)
 
 
 @pytest.mark.gpu

@@ -8,9 +8,29 @@ from __future__ import annotations
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from fastkern import layout
+from fastkern.layout.checks import HALVES
+from fastkern.runtime import autocast
+
+# Wider layers have few pixels and large weights, and there cuDNN's smaller tiles win.
+_MAX_FUSED_OUTPUTS = 512
+
+
+def _is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_properties(device).major == 9
+
+
+def can_fuse(coder: nn.Module, x: Tensor) -> bool:
+    """Whether `causal_conv3d_ndhwc` suits this call. cuDNN has the better backward pass."""
+    if x.dtype not in HALVES or not _is_hopper(x.device) or autocast.is_enabled(x.device):
+        return False
+    return not (torch.is_grad_enabled() and any(t.requires_grad for t in (x, *coder.parameters())))
+
+
+def is_faster_fused(conv: nn.Conv3d) -> bool:
+    return conv.kernel_size == (3, 3, 3) and conv.out_channels <= _MAX_FUSED_OUTPUTS
 
 
 def _channels_last(weight: Tensor) -> Tensor:

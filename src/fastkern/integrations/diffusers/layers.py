@@ -29,9 +29,8 @@ def _layer(
         for hook in reversed(weight_hooks):
             hook.pre_forward(module)
         result = function(module, chunk, *args, **kwargs)
-        if weight_hooks and chunk.bias is not None:
-            # The parameter is about to leave the device, and the next layer still needs it.
-            chunk.bias = chunk.bias.clone()
+        if weight_hooks:
+            chunk.copy_parameters()
         for hook in weight_hooks:
             hook.post_forward(module, None)
         return result
@@ -39,9 +38,23 @@ def _layer(
     return run
 
 
+def _is_fused(conv: Any, chunk: Chunk) -> bool:
+    return chunk.fuses_convolutions and convolutions.is_faster_fused(conv)
+
+
+def _advance_to(conv: Any, chunk: Chunk, **steps: Any) -> Tensor:
+    """Makes a causal convolution's input, and returns the sum. cuDNN needs the cache in front."""
+    if _is_fused(conv, chunk):
+        return chunk.advance(**steps).sum
+    return chunk.advance_behind_cache(**steps)
+
+
 @_layer
 def _causal_conv(conv: Any, chunk: Chunk) -> None:
-    chunk.x, chunk.bias = convolutions.causal(chunk.x, conv.weight, conv.stride[0]), conv.bias
+    if _is_fused(conv, chunk):
+        chunk.defer(conv.weight, conv.bias)
+    else:
+        chunk.x, chunk.bias = convolutions.causal(chunk.x, conv.weight, conv.stride[0]), conv.bias
 
 
 @_layer
@@ -65,23 +78,21 @@ def _norm(norm: Any, chunk: Chunk, silu: bool = False, keep_sum: bool = False) -
 
 
 @_layer
-def _norm_and_silu_behind_cache(norm: Any, chunk: Chunk, keep_sum: bool = False) -> Tensor:
-    return chunk.advance_behind_cache(
-        norm_weight=norm.gamma.flatten(), silu=True, keep_sum=keep_sum
-    )
+def _norm_and_silu(norm: Any, chunk: Chunk, conv: Any, keep_sum: bool = False) -> Tensor:
+    return _advance_to(conv, chunk, norm_weight=norm.gamma.flatten(), silu=True, keep_sum=keep_sum)
 
 
 @_layer
 def _residual_block(block: Any, chunk: Chunk) -> Tensor:
     """Returns the block's input."""
-    start = _norm_and_silu_behind_cache(block.norm1, chunk, keep_sum=True)
+    start = _norm_and_silu(block.norm1, chunk, block.conv1, keep_sum=True)
     _causal_conv(block.conv1, chunk)
     if block.dropout.training and block.dropout.p > 0:
         _norm(block.norm2, chunk, silu=True)
         chunk.x = block.dropout(chunk.x)
-        chunk.advance_behind_cache()
+        _advance_to(block.conv2, chunk)
     else:
-        _norm_and_silu_behind_cache(block.norm2, chunk)
+        _norm_and_silu(block.norm2, chunk, block.conv2)
     _causal_conv(block.conv2, chunk)
     is_identity = structure.kind(block.conv_shortcut) == "Identity"
     chunk.add(start if is_identity else _pointwise_conv(block.conv_shortcut, chunk, start))
@@ -217,15 +228,19 @@ def _run_blocks(blocks: Any, chunk: Chunk) -> None:
 def _begin(coder: Any, x: Tensor, caches: list[Any] | None, slot: list[int] | None) -> Chunk:
     if x.ndim != 5:
         raise ValueError(f"x must have shape (B, C, T, H, W), got {tuple(x.shape)}")
-    chunk = Chunk(x.movedim(1, 4), caches, [0] if slot is None else slot)
-    chunk.advance_behind_cache()
+    fuses = convolutions.can_fuse(coder, x)
+    chunk = Chunk(x.movedim(1, 4), caches, [0] if slot is None else slot, fuses)
+    if not _is_fused(coder.conv_in, chunk):
+        chunk.advance_behind_cache()
     _causal_conv(coder.conv_in, chunk)
     return chunk
 
 
 def _end(coder: Any, chunk: Chunk) -> Tensor:
-    _norm_and_silu_behind_cache(coder.norm_out, chunk)
+    _norm_and_silu(coder.norm_out, chunk, coder.conv_out)
     _causal_conv(coder.conv_out, chunk)
+    if chunk.convolution is not None:
+        return chunk.advance().frames.movedim(4, 1).contiguous()
     assert chunk.bias is not None
     return (chunk.x + chunk.bias).to(chunk.x.dtype).movedim(4, 1).contiguous()
 
