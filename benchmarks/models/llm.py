@@ -289,6 +289,7 @@ _TINY = (
     "llama_prefill 1x32 4bit tiny",
     "qwen3_experts 4 4bit tiny",
 )
+_SIBLINGS = "llama_decode 1x4 4bit tiny layers=1"
 
 
 def compare_cases(full: bool, on_gpu: bool) -> list[Case]:
@@ -350,9 +351,12 @@ class CpuEncoder(suite.Recorded):
 
 
 class Simulated(suite.Tracks):
-    """The experts' kernels in the simulators: those for decoding, prefill and restored weights."""
+    """The experts' kernels in the simulators: those for decoding, prefill and restored weights.
 
-    params = (tuple(f"qwen3_experts {tokens} 4bit tiny" for tokens in (2, 32, 520)),)
+    Llama's layer adds the launches that siblings share.
+    """
+
+    params = ((*(f"qwen3_experts {tokens} 4bit tiny" for tokens in (2, 32, 520)), _SIBLINGS),)
     case, venue = staticmethod(named), measuring.SIMULATORS
 
     track_within_tolerance = tracks.within_tolerance
@@ -360,6 +364,7 @@ class Simulated(suite.Tracks):
 
 
 class Sm90(suite.SpillTracks):
-    """The experts' kernels as compiled for an H100, which needs no GPU."""
+    """The experts' and the siblings' kernels as compiled for an H100, which needs no GPU."""
 
-    case, params = staticmethod(named), (("qwen3_experts 1 4bit", "qwen3_experts 2100 4bit"),)
+    case = staticmethod(named)
+    params = (("qwen3_experts 1 4bit", "qwen3_experts 2100 4bit", _SIBLINGS),)
