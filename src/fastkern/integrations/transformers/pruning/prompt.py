@@ -17,7 +17,7 @@ def take(rows: Tensor, index: Tensor) -> Tensor:
     if len(rows) > 1:
         index = index + rows.shape[1] * torch.arange(len(rows), device=rows.device)[:, None]
     # Indexing by two tensors would move single elements, at a quarter of the speed.
-    return rows.flatten(0, 1).index_select(0, index.flatten()).unflatten(0, index.shape)
+    return rows.flatten(0, 1).index_select(0, index.flatten()).view(*index.shape, *rows.shape[2:])
 
 
 def _align_right(chosen: Tensor, width: int) -> tuple[Tensor, Tensor]:

@@ -14,7 +14,7 @@ def distance_from_mean(visual: Tensor, visual_mask: Tensor) -> Tensor:
     with autocast.suspended(visual.device):
         # Scaling the products, and not the tokens, spares passes over those.
         tokens = visual.where(visual_mask[..., None], 0).float()
-        scales = 1 / torch.linalg.vector_norm(tokens, dim=2).clamp(min=1e-12)
+        scales: Tensor = 1 / torch.linalg.vector_norm(tokens, dim=2).clamp(min=1e-12)
         mean = F.normalize(scales[:, None] @ tokens, dim=2)
         return (1 - scales * (tokens @ mean.mT)[..., 0]).clamp(min=0)
 
