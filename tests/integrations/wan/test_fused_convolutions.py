@@ -53,12 +53,13 @@ def test_results(device, calls, model):
     vae = stock(model, device).to(HALF)
     given = inputs(vae, batch=2)
     assert_near(results(patched(vae), *given), in_fp32(vae, given))
-    assert calls["causal_conv3d_ndhwc"] > 2 * calls["conv_input_ndhwc"]
+    # For each of 3 chunks: 3 stages of the encoder and of the decoder, and one outer convolution.
+    assert calls["causal_conv3d_ndhwc"] == 3 * ((3 * 2 + 1) + (3 * 4 + 1))
 
 
 @pytest.mark.slow
 def test_more_channels_than_one_tile_can_norm(device, calls):
-    vae = stock("2.1", device, dim_mult=[1, 40], temperal_downsample=[True]).to(HALF)
+    vae = stock("2.1", device, dim_mult=[40, 2], temperal_downsample=[True]).to(HALF)
     given = [each[..., :2, :4] for each in inputs(vae, latent_frames=2, width=4)]
     assert_near(results(patched(vae), *given), in_fp32(vae, given))
     assert calls["causal_conv3d_ndhwc"]

@@ -32,6 +32,8 @@ class Chunk:
     slot: list[int]
     """diffusers' `feat_idx`: the number of the next slot."""
     fuses_convolutions: bool
+    doublings: int
+    """How many times the pictures' size is doubled from that of the latents."""
     is_first: bool = False
     convolution: Convolution | None = None
     bias: Tensor | None = None

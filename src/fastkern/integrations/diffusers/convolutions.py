@@ -1,4 +1,4 @@
-"""Convolutions of channels-last video `(B, T, H, W, C)`, without their bias.
+"""PyTorch's convolutions of channels-last video, without their bias, and when ours is faster.
 
 cuDNN gets dense channels-last inputs and weights, and so transposes nothing. The model's own
 weights keep their layout, which saving and offloading need, and are converted for each call.
@@ -11,11 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastkern import layout
-from fastkern.layout.checks import HALVES
+from fastkern.layout.checks import HALVES, MAX_NORMED_OUTPUTS
 from fastkern.runtime import autocast
 
-# Wider layers have few pixels and large weights, and there cuDNN's smaller tiles win.
-_MAX_FUSED_OUTPUTS = 512
+_CUDNN_TILE = 256
 
 
 def _is_hopper(device: torch.device) -> bool:
@@ -29,14 +28,22 @@ def can_fuse(coder: nn.Module, x: Tensor) -> bool:
     return not (torch.is_grad_enabled() and any(t.requires_grad for t in (x, *coder.parameters())))
 
 
-def is_faster_fused(conv: nn.Conv3d) -> bool:
-    return conv.kernel_size == (3, 3, 3) and conv.out_channels <= _MAX_FUSED_OUTPUTS
+def is_faster_fused(conv: nn.Conv3d, doublings: int) -> bool:
+    """For pictures that are `doublings` above the latents'. No size counts, so none compiles."""
+    # At the latents' size our tiles are too few to fill the GPU.
+    if conv.kernel_size != (3, 3, 3) or doublings == 0:
+        return False
+    # cuDNN wins where the channels fill its tiles, unless ours saves the norm's pass.
+    return conv.out_channels <= MAX_NORMED_OUTPUTS or conv.out_channels % _CUDNN_TILE != 0
 
 
 def _channels_last(weight: Tensor) -> Tensor:
     """`(O, I, T, H, W)` as a contiguous `(O, T, H, W, I)`."""
     moved = weight.movedim(1, 4)
-    return moved if moved.is_contiguous() else layout.ncdhw_to_blc(weight).view(moved.shape)
+    # A convolution along time alone first runs in the second chunk, when nothing should compile.
+    if moved.is_contiguous() or weight.shape[4] == 1:
+        return moved.contiguous()
+    return layout.ncdhw_to_blc(weight).view(moved.shape)
 
 
 def _each_frame(x: Tensor, weight: Tensor, stride: int, padding: int) -> Tensor:

@@ -39,7 +39,7 @@ def _layer(
 
 
 def _is_fused(conv: Any, chunk: Chunk) -> bool:
-    return chunk.fuses_convolutions and convolutions.is_faster_fused(conv)
+    return chunk.fuses_convolutions and convolutions.is_faster_fused(conv, chunk.doublings)
 
 
 def _advance_to(conv: Any, chunk: Chunk, **steps: Any) -> Tensor:
@@ -139,12 +139,14 @@ def _upsample(layer: Any, chunk: Chunk) -> None:
             _double_frames(layer.time_conv, chunk)
     chunk.advance()
     _upsampling_conv(layer.resample[1], chunk)
+    chunk.doublings += 1
 
 
 @_layer
 def _downsample(layer: Any, chunk: Chunk) -> None:
     chunk.advance(padding=1)
     _downsampling_conv(layer.resample[1], chunk)
+    chunk.doublings -= 1
     if layer.mode != "downsample3d" or chunk.caches is None:
         return
     if chunk.cached() is None:
@@ -225,11 +227,13 @@ def _run_blocks(blocks: Any, chunk: Chunk) -> None:
         _BLOCKS[structure.kind(block)](block, chunk)
 
 
-def _begin(coder: Any, x: Tensor, caches: list[Any] | None, slot: list[int] | None) -> Chunk:
+def _begin(
+    coder: Any, x: Tensor, caches: list[Any] | None, slot: list[int] | None, doublings: int
+) -> Chunk:
     if x.ndim != 5:
         raise ValueError(f"x must have shape (B, C, T, H, W), got {tuple(x.shape)}")
     fuses = convolutions.can_fuse(coder, x)
-    chunk = Chunk(x.movedim(1, 4), caches, [0] if slot is None else slot, fuses)
+    chunk = Chunk(x.movedim(1, 4), caches, [0] if slot is None else slot, fuses, doublings)
     if not _is_fused(coder.conv_in, chunk):
         chunk.advance_behind_cache()
     _causal_conv(coder.conv_in, chunk)
@@ -249,7 +253,7 @@ def encode_chunk(
     encoder: Any, x: Tensor, feat_cache: list[Any] | None = None, feat_idx: list[int] | None = None
 ) -> Tensor:
     """Takes the place of the encoder's `forward`."""
-    chunk = _begin(encoder, x, feat_cache, feat_idx)
+    chunk = _begin(encoder, x, feat_cache, feat_idx, len(encoder.dim_mult) - 1)
     _run_blocks(encoder.down_blocks, chunk)
     _mid_block(encoder.mid_block, chunk)
     return _end(encoder, chunk)
@@ -263,7 +267,7 @@ def decode_chunk(
     first_chunk: bool = False,
 ) -> Tensor:
     """Takes the place of the decoder's `forward`."""
-    chunk = _begin(decoder, x, feat_cache, feat_idx)
+    chunk = _begin(decoder, x, feat_cache, feat_idx, 0)
     chunk.is_first = first_chunk
     _mid_block(decoder.mid_block, chunk)
     _run_blocks(decoder.up_blocks, chunk)

@@ -29,7 +29,7 @@ class Tile(NamedTuple):
     columns: int
     warps: int = 4
     blocks_per_sm: int = 2
-    """With two, one's products hide the other's start and end."""
+    """With several, one's products hide another's start and end."""
 
     @property
     def slab_bytes(self) -> int:
@@ -50,7 +50,7 @@ _TILES = (
     Tile(16, 16, 16, blocks_per_sm=4),
     Tile(32, 16, 16, blocks_per_sm=3),
     Tile(64, 16, 16),
-    Tile(96, 16, 16),
+    Tile(96, 8, 16, blocks_per_sm=3),
     Tile(128, 8, 24),
     Tile(160, 8, 16),
     Tile(192, 8, 16),
