@@ -39,8 +39,9 @@ def check(query, key, raters, causal=True, scale=None):
         ({"key_heads": 4, "width": 3, "dtype": torch.float16}, {"scale": -2.0}),
         ({"batch": 1, "heads": 2, "texts": 80, "keys": 150, "width": 40}, {}),
         ({"batch": 1, "heads": 1, "key_heads": 1, "keys": 1400}, {}),
+        ({"batch": 1, "heads": 4, "texts": 130, "keys": 400, "dtype": torch.float16}, {}),
     ],
-    ids=["plain", "one key head", "narrow", "tiles of raters", "split keys"],
+    ids=["plain", "one key head", "narrow", "tiles of raters", "split keys", "tiles in turn"],
 )
 def test_matches_the_whole_matrix(backend_device, sizes, options):
     check(*make(backend_device, **sizes), **options)

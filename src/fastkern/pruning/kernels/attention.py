@@ -2,7 +2,7 @@
 
 Both walk the lists of raters and of real keys from `list_real.cu`, so other text costs nothing and
 padding changes no sum. `TILE` is an `AttentionTile`, strides count vectors of `VECTOR_WIDTH`
-elements, and logits are in base 2.
+elements, and logits are in base 2. `tiles` blocks take turns at an item's tiles of raters.
 """
 
 import triton
@@ -88,6 +88,7 @@ def partial_sum_kernel(
     texts: tl.int32,
     keys: tl.int32,
     vectors: tl.int32,
+    tiles: tl.int32,
     splits: tl.int32,
     causal: tl.int32,
     scale: tl.float32,
@@ -96,43 +97,40 @@ def partial_sum_kernel(
     ARCH: tl.constexpr,
 ) -> None:
     """Stores the logarithm of the sum over a split's keys, as `(batch, heads, texts, splits)`."""
-    tiles = tl.cdiv(texts, TILE.raters)
     rest, split = tl.program_id(0) // splits, tl.program_id(0) % splits
     rest, head = rest // heads, rest % heads
-    item, first_slot = (rest // tiles).to(tl.int64), rest % tiles * TILE.raters
+    item, tile = (rest // tiles).to(tl.int64), rest % tiles
     wait_for_predecessor(ARCH)
     release_successor(ARCH)
     raters, real_keys = tl.load(count_ptr + 2 * item), tl.load(count_ptr + 2 * item + 1)
-    if first_slot >= raters:
-        return
-
-    slot = first_slot + tl.arange(0, TILE.raters)
-    is_rater = slot < raters
-    text = tl.load(rater_list_ptr + item * texts + slot, is_rater, other=0)
-    last_key = _last_key(query_position_ptr, item, text, texts, keys, causal)
-    queries = _rows(query_ptr, query_strides, item, head, text, VECTOR_WIDTH)
     share = tl.cdiv(real_keys, TILE.max_splits * TILE.keys) * TILE.keys
     share = tl.maximum(share, TILE.min_keys_per_split)
     end = tl.minimum((split + 1) * share, real_keys)
-    # Each element has a peak of its own, so that the loop needs no reduction across warps.
-    peaks = tl.full((TILE.keys, TILE.raters), _LOWEST, tl.float32)
-    totals = tl.zeros((TILE.keys, TILE.raters), tl.float32)
-    for start in tl.range(split * share, end, TILE.keys, num_stages=TILE.stages):
-        key_slot = start + tl.arange(0, TILE.keys)
-        is_real = key_slot < end
-        index = tl.load(key_list_ptr + item * keys + key_slot, is_real, other=0)
-        rows = _rows(key_ptr, key_strides, item, head // group, index, VECTOR_WIDTH)
-        strides = query_strides.column, key_strides.column
-        dots = _products(queries, rows, is_rater, is_real, strides, vectors, TILE, VECTOR_WIDTH)
-        is_seen = is_real[:, None] & (index[:, None] <= last_key[None, :])
-        logits = tl.where(is_seen, dots * scale, -float("inf"))
-        ratios = tl.exp2(-tl.abs(logits - peaks))
-        totals = tl.where(logits > peaks, totals * ratios + 1, totals + ratios)
-        peaks = tl.maximum(peaks, logits)
-    peak = tl.max(peaks, 0)
-    total = tl.sum(totals * tl.exp2(peaks - peak[None, :]), 0)
-    part_ptr += ((item * heads + head) * texts + slot) * splits + split
-    tl.store(part_ptr, peak + tl.log2(total), is_rater)
+    for first_slot in range(tile * TILE.raters, raters, tiles * TILE.raters):
+        slot = first_slot + tl.arange(0, TILE.raters)
+        is_rater = slot < raters
+        text = tl.load(rater_list_ptr + item * texts + slot, is_rater, other=0)
+        last_key = _last_key(query_position_ptr, item, text, texts, keys, causal)
+        queries = _rows(query_ptr, query_strides, item, head, text, VECTOR_WIDTH)
+        # Each element has a peak of its own, so that the loop needs no reduction across warps.
+        peaks = tl.full((TILE.keys, TILE.raters), _LOWEST, tl.float32)
+        totals = tl.zeros((TILE.keys, TILE.raters), tl.float32)
+        for start in tl.range(split * share, end, TILE.keys, num_stages=TILE.stages):
+            key_slot = start + tl.arange(0, TILE.keys)
+            is_real = key_slot < end
+            index = tl.load(key_list_ptr + item * keys + key_slot, is_real, other=0)
+            rows = _rows(key_ptr, key_strides, item, head // group, index, VECTOR_WIDTH)
+            strides = query_strides.column, key_strides.column
+            dots = _products(queries, rows, is_rater, is_real, strides, vectors, TILE, VECTOR_WIDTH)
+            is_seen = is_real[:, None] & (index[:, None] <= last_key[None, :])
+            logits = tl.where(is_seen, dots * scale, -float("inf"))
+            ratios = tl.exp2(-tl.abs(logits - peaks))
+            totals = tl.where(logits > peaks, totals * ratios + 1, totals + ratios)
+            peaks = tl.maximum(peaks, logits)
+        peak = tl.max(peaks, 0)
+        total = tl.sum(totals * tl.exp2(peaks - peak[None, :]), 0)
+        row = (item * heads + head) * texts + slot
+        tl.store(part_ptr + row * splits + split, peak + tl.log2(total), is_rater)
 
 
 @triton.jit
@@ -181,6 +179,7 @@ def probability_kernel(
     keys: tl.int32,
     tokens: tl.int32,
     vectors: tl.int32,
+    tiles: tl.int32,
     causal: tl.int32,
     scale: tl.float32,
     TILE: tl.constexpr,
@@ -188,40 +187,45 @@ def probability_kernel(
     ARCH: tl.constexpr,
 ) -> None:
     """The list of raters goes on with the other text, whose rows get zeros."""
-    tiles, token_tiles = tl.cdiv(texts, TILE.raters), tl.cdiv(tokens, TILE.keys)
+    token_tiles = tl.cdiv(tokens, TILE.keys)
     rest = tl.program_id(0) // token_tiles
     token = tl.program_id(0) % token_tiles * TILE.keys + tl.arange(0, TILE.keys)
-    item, first_slot = (rest // tiles).to(tl.int64), rest % tiles * TILE.raters
-    slot = first_slot + tl.arange(0, TILE.raters)
+    item, tile = (rest // tiles).to(tl.int64), rest % tiles
     wait_for_predecessor(ARCH)
     release_successor(ARCH)
     raters = tl.load(count_ptr + 2 * item)
-    is_rater = slot < raters
-    text = tl.load(rater_list_ptr + item * texts + slot, slot < texts, other=0)
-    denominator_ptr += item * heads * texts + slot
-    mean = tl.zeros((TILE.keys, TILE.raters), tl.float32)
-    if first_slot < raters:
-        index = token
-        if visual_position_ptr is not None:
-            given = tl.load(visual_position_ptr + item * tokens + token, token < tokens, other=-1)
-            index = tl.minimum(tl.maximum(given, -1), keys).to(tl.int32)
-        is_real = (index >= 0) & (index < keys)
-        if key_mask_ptr is not None:
-            is_real &= tl.load(key_mask_ptr + item * keys + index, is_real, other=0) != 0
-        total = tl.zeros((TILE.keys, TILE.raters), tl.float32)
-        for head in tl.range(0, heads, num_stages=TILE.stages):
-            denominator = tl.load(denominator_ptr + head * texts, is_rater, other=0.0)
-            queries = _rows(query_ptr, query_strides, item, head, text, VECTOR_WIDTH)
-            rows = _rows(key_ptr, key_strides, item, head // group, index, VECTOR_WIDTH)
-            strides = query_strides.column, key_strides.column
-            dots = _products(queries, rows, is_rater, is_real, strides, vectors, TILE, VECTOR_WIDTH)
-            total += tl.exp2(dots * scale - denominator[None, :])
+    out_ptr += item * out_strides.batch + token[:, None] * out_strides.column
+    for first_slot in range(tile * TILE.raters, texts, tiles * TILE.raters):
+        slot = first_slot + tl.arange(0, TILE.raters)
+        is_rater = slot < raters
+        text = tl.load(rater_list_ptr + item * texts + slot, slot < texts, other=0)
+        denominators = denominator_ptr + item * heads * texts + slot
+        mean = tl.zeros((TILE.keys, TILE.raters), tl.float32)
+        if first_slot < raters:
+            index = token
+            if visual_position_ptr is not None:
+                given = tl.load(
+                    visual_position_ptr + item * tokens + token, token < tokens, other=-1
+                )
+                index = tl.minimum(tl.maximum(given, -1), keys).to(tl.int32)
+            is_real = (index >= 0) & (index < keys)
+            if key_mask_ptr is not None:
+                is_real &= tl.load(key_mask_ptr + item * keys + index, is_real, other=0) != 0
+            total = tl.zeros((TILE.keys, TILE.raters), tl.float32)
+            for head in tl.range(0, heads, num_stages=TILE.stages):
+                denominator = tl.load(denominators + head * texts, is_rater, other=0.0)
+                queries = _rows(query_ptr, query_strides, item, head, text, VECTOR_WIDTH)
+                rows = _rows(key_ptr, key_strides, item, head // group, index, VECTOR_WIDTH)
+                strides = query_strides.column, key_strides.column
+                dots = _products(
+                    queries, rows, is_rater, is_real, strides, vectors, TILE, VECTOR_WIDTH
+                )
+                total += tl.exp2(dots * scale - denominator[None, :])
 
-        last_key = _last_key(query_position_ptr, item, text, texts, keys, causal)
-        is_seen = is_real[:, None] & (index[:, None] <= last_key[None, :])
-        mean = tl.where(is_seen, total / heads, 0.0)
-        mean = tl.where(index[:, None] >= keys, float("nan"), mean)
-    out_ptr += item * out_strides.batch + text[None, :] * out_strides.row
-    inside = (slot < texts)[None, :] & (token < tokens)[:, None]
-    out_ptr += token[:, None] * out_strides.column
-    tl.store(out_ptr, tl.where(is_rater[None, :], mean, 0.0), inside)
+            last_key = _last_key(query_position_ptr, item, text, texts, keys, causal)
+            is_seen = is_real[:, None] & (index[:, None] <= last_key[None, :])
+            mean = tl.where(is_seen, total / heads, 0.0)
+            mean = tl.where(index[:, None] >= keys, float("nan"), mean)
+        inside = (slot < texts)[None, :] & (token < tokens)[:, None]
+        mean = tl.where(is_rater[None, :], mean, 0.0)
+        tl.store(out_ptr + text[None, :] * out_strides.row, mean, inside)

@@ -11,6 +11,8 @@ from fastkern.pruning.planning.common import Scratch, Strides, list_real, pointe
 from fastkern.runtime.indexing import cdiv, next_power_of_2
 from fastkern.runtime.plan import Gpu, Launch, Operand, Plan, Wide
 
+_BLOCKS_PER_MULTIPROCESSOR = 8
+
 
 class HeadStrides(NamedTuple):
     batch: Wide
@@ -91,24 +93,33 @@ def rater_attention(
         "scale": scale * math.log2(math.e),
     }
     constants = {"TILE": tile, "VECTOR_WIDTH": vector_width, "ARCH": gpu.arch}
-    tiles = batch * cdiv(texts, tile.raters)
+    tiles, token_tiles = cdiv(texts, tile.raters), cdiv(tokens, tile.keys)
+    # Most of a long text is no rater, and a block for each of its tiles would mostly be idle.
+    enough = _BLOCKS_PER_MULTIPROCESSOR * gpu.multiprocessors
+    summed_tiles = min(tiles, cdiv(enough, max(batch * heads * splits, 1)))
+    stored_tiles = min(tiles, cdiv(enough, batch * token_tiles))
     summing = Launch(
         partial_sum_kernel,
-        grid=(tiles * heads * splits, 1, 1),
+        grid=(batch * summed_tiles * heads * splits, 1, 1),
         warps=tile.warps,
-        arguments={**arguments, **parts, "key_list_ptr": listing.arguments["column_list"]},
+        arguments={
+            **arguments,
+            **parts,
+            "key_list_ptr": listing.arguments["column_list"],
+            "tiles": summed_tiles,
+        },
         constants=constants,
     )
     joining = Launch(
         denominator_kernel,
-        grid=(tiles * heads, 1, 1),
+        grid=(batch * tiles * heads, 1, 1),
         warps=4,
         arguments={**sizes, **parts, "denominator_ptr": denominators},
         constants={"TILE": tile, "ARCH": gpu.arch},
     )
     probabilities = Launch(
         probability_kernel,
-        grid=(tiles * cdiv(tokens, tile.keys), 1, 1),
+        grid=(batch * stored_tiles * token_tiles, 1, 1),
         warps=tile.warps,
         arguments={
             **arguments,
@@ -118,6 +129,7 @@ def rater_attention(
             "key_mask_ptr": pointer_to(key_mask),
             "out_strides": Strides.of(out),
             "tokens": tokens,
+            "tiles": stored_tiles,
         },
         constants=constants,
     )

@@ -66,6 +66,8 @@ class Prefill:
     Attributes:
         overrides: The arguments that replace the decoder's in the layers to come.
         kept: For each step so far, the visual tokens that it left: bool `(batch, S)`.
+        embeds: The decoder's input, if the raters are still to be chosen from it. The first step
+            does that, because by then the GPU is busy while the host launches the work.
     """
 
     def __init__(self, prompt: Prompt, attention_mask: Tensor, options: Options) -> None:
@@ -75,8 +77,9 @@ class Prefill:
         self._options = options
         self._past_mask = attention_mask[:, : -prompt.roles.shape[1]]
         self._key_mask = attention_mask
+        self.embeds: Tensor | None = None
 
-    def choose_raters(self, embeds: Tensor) -> None:
+    def _choose_raters(self, embeds: Tensor) -> None:
         (visual, visual_mask), (text, text_mask) = self.prompt.visual(), self.prompt.question()
         self._raters = select_raters(
             take(embeds, visual),
@@ -107,6 +110,9 @@ class Prefill:
         output: Tensor,
         counts: list[int] | None,
     ) -> Tensor:
+        if self.embeds is not None:
+            self._choose_raters(self.embeds)
+            self.embeds = None
         visual, visual_mask = self.prompt.visual()
         tokens, mask = take(output, visual), visual_mask.to(output.device)
         (weight, options), attention = self._options, None

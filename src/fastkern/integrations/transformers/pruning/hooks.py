@@ -192,7 +192,7 @@ class TokenPruning:
     def _before_decoder(self, decoder: nn.Module, args: Args, kwargs: Kwargs) -> None:
         needs_raters = self._options.attention_weight or "rank" in self.keep.values()
         if isinstance(call := kwargs.get(_CALL), Prefill) and needs_raters:
-            call.choose_raters(kwargs["inputs_embeds"])
+            call.embeds = kwargs["inputs_embeds"]
 
     def _before_layer(self, layer: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         call = kwargs.get(_CALL)
