@@ -95,6 +95,18 @@ def test_uneven_routing(backend, pairs, routing):
     problem.check(problem.normal(pairs, 77), problem.normal(3, 40), index, out=out)
 
 
+@every_backend
+@pytest.mark.parametrize("dtype", [torch.int64, pytest.param(torch.int32, marks=slow)])
+def test_a_few_pairs_are_not_sorted(backend, dtype):
+    problem = Problem(48, 40, 77, 3, backend)
+    beyond = 2**32 + 1 if dtype == torch.int64 else -(2**31)
+    index = torch.tensor([47, -1, 5, 48, beyond, 5], dtype=dtype, device=problem.device)
+    x, bias, out = problem.normal(3, 77), problem.normal(48, 40), problem.normal(6, 40)
+    problem.check(x, bias, index.repeat_interleave(2)[::2], out=out.fill_(torch.nan))
+    first = planned(GROUPED_LINEAR, GPUS[90], *unread_inputs(48, 64, 64, 6))[0]
+    assert first.kernel.stem != "sort_pairs"
+
+
 @slow
 @every_backend
 @pytest.mark.parametrize("tokens", [3, 200])

@@ -1,8 +1,8 @@
 """Plans the grouped product. A pair is one token with one of its experts.
 
-The pairs are first sorted by expert. If experts get few, the product reads the packed weights of
-those that get any. Otherwise a few experts at a time are restored into scratch memory and
-multiplied densely. No launch depends on the routing, so the host never waits.
+All but the fewest pairs are first sorted by expert. If experts get few, the product reads the
+packed weights of those that get any. Otherwise a few experts at a time are restored into scratch
+memory and multiplied densely. No launch depends on the routing, so the host never waits.
 """
 
 from __future__ import annotations
@@ -49,7 +49,9 @@ class DenseTile(NamedTuple):
 
 
 _DECODING, _PREFILL = PackedTile(1, 1, 4, 12), PackedTile(2, 4, 2, 8)
-_DECODING_PAIRS_PER_EXPERT = 6
+_DECODING_PAIRS_PER_EXPERT = 9
+# So few pairs seldom share an expert, which saves less than sorting costs.
+_UNSORTED_EXPERTS_PER_PAIR = 8
 _DENSE, _DENSE_WARPS = DenseTile(128, 128, 64), 8
 
 
@@ -125,6 +127,7 @@ def _from_packed(gpu: Gpu, call: _Call, tile: PackedTile) -> Plan:
     rotated = Rotated(tokens + -tokens % 8, width + -width % (4 * ROW_MULTIPLE * words))
     pairs = _Sorted(call, rotated.nbytes)
     capacity = next_power_of_2(max(call.experts, 128))
+    is_sorted = call.pairs * _UNSORTED_EXPERTS_PER_PAIR > call.experts
     product = Launch(
         KERNELS / "grouped_product.cu",
         grid=(min(call.pairs * cdiv(call.rows, 16 * tile.row_tiles), gpu.multiprocessors), 1, 1),
@@ -134,6 +137,10 @@ def _from_packed(gpu: Gpu, call: _Call, tile: PackedTile) -> Plan:
             **rotated.arguments(),
             "starts": pairs.starts(),
             "order": pairs.order,
+            "is_sorted": int(is_sorted),
+            "index": call.pair_experts.pointer(),
+            "index_stride": call.pair_experts.strides[0],
+            "pairs": call.pairs,
             "experts": call.experts,
             "expert_rows": padded_rows(call.rows),
             "repeats": call.repeats,
@@ -154,7 +161,7 @@ def _from_packed(gpu: Gpu, call: _Call, tile: PackedTile) -> Plan:
         shared_bytes=_TABLE_BYTES + 8 * capacity + 16,
     )
     rotate = rotation(Product(out, call.x, weight, None), rotated, words)
-    return Plan([_sort(call, pairs), rotate, product], scratch_bytes=pairs.end)
+    return Plan([*[_sort(call, pairs)] * is_sorted, rotate, product], scratch_bytes=pairs.end)
 
 
 def _matmul(gpu: Gpu, call: _Call, pairs: _Sorted, first: int, count: int) -> Launch:
@@ -229,6 +236,7 @@ def grouped_linear(
     if transposed or call.pairs > MAX_PAIRS_PER_EXPERT * call.experts:
         return _from_dense(gpu, call)
     chosen, other = _from_packed(gpu, call, _DECODING), _from_packed(gpu, call, _PREFILL)
+    sorting = _sort(call, _Sorted(call, 0))
     if call.pairs > _DECODING_PAIRS_PER_EXPERT * call.experts:
         chosen, other = other, chosen
-    return Plan(chosen.launches, other.launches, chosen.scratch_bytes)
+    return Plan(chosen.launches, [sorting, *other.launches], chosen.scratch_bytes)

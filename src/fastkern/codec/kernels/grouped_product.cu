@@ -2,6 +2,7 @@
 //
 // A tile is up to TOKENS pairs of one expert, and a task is ROWS rows for one tile. A block takes
 // a run of tasks, and a warp does a task alone, in steps along the rows.
+// Unless `is_sorted`, nothing has sorted the pairs, and each is a tile of its own.
 // Lane 4 * g + t holds the t-th WORDS words of a step, for rows g and g + 8 and for token g.
 #include "grid.cuh"
 #include "scan.cuh"
@@ -9,9 +10,31 @@
 constexpr int ROWS = 16 * ROW_TILES, TOKENS = 8 * TOKEN_TILES, HALVES = 2 * ROW_TILES;
 constexpr int BYTES = 4 * WORDS, STEP_VECTORS = 32 * BYTES, DEPTH = TOKEN_TILES == 1 ? 4 : 2;
 
+// The larger tiles have no register for the other case, and never meet it.
+INLINE bool is_sorted(const Arguments& a) { return TOKEN_TILES > 1 || a.is_sorted; }
+
 // Where each expert's pairs and tiles start. One more entry holds the totals.
 struct Routing {
-  int pairs[MAX_EXPERTS + 1], tiles[MAX_EXPERTS + 1];
+  int pairs[MAX_EXPERTS + 1];
+  union {
+    int tiles[MAX_EXPERTS + 1];
+    // Of unsorted pairs, which are fewer than the experts. It is -1 if the index names none.
+    int expert_of_pair[MAX_EXPERTS + 1];
+  };
+
+  // All threads call it, and a barrier must follow.
+  INLINE void fill(const Arguments& a) {
+    if (is_sorted(a)) {
+      for (int expert = thread_index(); expert <= a.experts; expert += THREADS)
+        pairs[expert] = load_from_l2(a.starts + expert);
+      return;
+    }
+    for (int pair = thread_index(); pair < a.pairs; pair += THREADS) {
+      const auto words = reinterpret_cast<const int*>(a.index + pair * a.index_stride);
+      const u32 low = load_from_l2(words), high = sizeof *a.index > 4 ? load_from_l2(words + 1) : 0;
+      expert_of_pair[pair] = high == 0 && low < u32(a.experts) ? low : -1;
+    }
+  }
 
   // For one warp, once `pairs` is filled. Returns the total.
   INLINE int count_tiles(int experts) {
@@ -56,7 +79,12 @@ struct Task {
 
   INLINE Task(const Arguments& a, const Routing& routing, u32 index) {
     const u32 across = cdiv(u32(a.out_features), ROWS), tile = index / across;
-    expert = routing.expert_of(tile, a.experts), first_row = index % across * ROWS;
+    first_row = index % across * ROWS;
+    if (!is_sorted(a)) {
+      expert = routing.expert_of_pair[tile], first_place = tile, count = 1;
+      return;
+    }
+    expert = routing.expert_of(tile, a.experts);
     first_place = routing.pairs[expert] + (tile - routing.tiles[expert]) * TOKENS;
     count = min(routing.pairs[expert + 1] - first_place, TOKENS);
   }
@@ -142,8 +170,10 @@ INLINE void run(const Arguments& a, const Tables& tables, const Task& task, bool
   next.fetch(packed, 0);
   if (is_few) prefetch_rows(packed);
   Lane lane;
-  FOR(t, TOKEN_TILES)
-    lane.pairs[t] = load_from_l2(a.order + task.first_place + min(8 * t + g, task.count - 1));
+  FOR(t, TOKEN_TILES) {
+    const int place = task.first_place + min(8 * t + g, task.count - 1);
+    lane.pairs[t] = is_sorted(a) ? load_from_l2(a.order + place) : place;
+  }
   FOR(half, HALVES) lane.row_scales[half] = load(a.row_scales + stacked_row + 8 * half + g);
 
   // `rotate_input` released this kernel after its own wait, so all but its results could be read.
@@ -183,28 +213,39 @@ INLINE void run(const Arguments& a, const Tables& tables, const Task& task, bool
   lane.write(a, task);
 }
 
+INLINE void write_zeros(const Arguments& a, const Task& task) {
+  const int row = task.first_row + lane_index();
+  wait_for_predecessor();
+  if (lane_index() < ROWS && row < a.out_features)
+    store(a.out + task.first_place * a.out_strides[0] + row * a.out_strides[1], Real{});
+}
+
 template <bool ON_GRID>
 INLINE void run_all(const Arguments& a, const Shared& shared) {
   // The shuffles show the compiler that a warp's lanes branch together.
-  u32 task = shuffle_word(shared.first_task + warp_index(), 0);
-  ROLLED for (; task < shuffle_word(shared.end_task, 0); task += WARPS) {
+  u32 index = shuffle_word(shared.first_task + warp_index(), 0);
+  ROLLED for (; index < shuffle_word(shared.end_task, 0); index += WARPS) {
     // A few warps' own loads are too few to keep the memory busy.
     const bool is_few = shared.end_task - shared.first_task <= WARPS / 2;
-    run<ON_GRID>(a, shared.tables, Task(a, shared.routing, task), is_few);
+    const Task task(a, shared.routing, index);
+    if (!is_sorted(a) && shuffle_word(task.expert < 0, 0)) write_zeros(a, task);
+    else run<ON_GRID>(a, shared.tables, task, is_few);
   }
 }
 
 KERNEL void grouped_product(const Arguments a) {
   auto& shared = shared_memory<Shared>();
   const auto codebooks = Tables::fetch(a.codebooks);
-  for (int expert = thread_index(); expert <= a.experts; expert += THREADS)
-    shared.routing.pairs[expert] = load_from_l2(a.starts + expert);
+  shared.routing.fill(a);
   const bool is_on_grid = shared.tables.fill(codebooks, true);
   sync_block();
-  if (uniform_warp_index() == 0) shared.choose_tasks(a, shared.routing.count_tiles(a.experts));
+  if (uniform_warp_index() == 0)
+    shared.choose_tasks(a, is_sorted(a) ? shared.routing.count_tiles(a.experts) : a.pairs);
   sync_block();
 
-  if (is_on_grid) run_all<true>(a, shared);
+  // Known to be uniform, the branch lets the tables' address stay in a uniform register.
+  // The larger tiles would then spill.
+  if (TOKEN_TILES == 1 ? shuffle_word(is_on_grid, 0) : is_on_grid) run_all<true>(a, shared);
   else run_all<false>(a, shared);
   // Even without a task, this kernel must not end before its predecessor.
   wait_for_predecessor();
