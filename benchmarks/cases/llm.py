@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import importlib
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -122,6 +123,8 @@ class HummingLinear(nn.Module):
         ).to(weight.device)
         self.layer.load_from_unquantized(weight.detach().clone())
         self.layer.transform()
+        self.key, self.rows = id(self), weight.shape[0]
+        _humming_layers[self.key] = self
         # It rounds the weights anew. Through many layers that could hide a wrong result.
         x = weight[:8].detach()
         wanted = nn.functional.linear(x, weight).float()
@@ -130,5 +133,17 @@ class HummingLinear(nn.Module):
             raise RuntimeError(f"a layer's relative error is {error:.3g}")
 
     def forward(self, x: Tensor) -> Tensor:
-        result = self.layer(x.flatten(0, -2), hadamard_block_size=self.block)
-        return result.unflatten(0, x.shape[:-1])
+        return _humming(x.flatten(0, -2), self.key, self.rows).unflatten(0, x.shape[:-1])
+
+
+_humming_layers: weakref.WeakValueDictionary[int, HummingLinear] = weakref.WeakValueDictionary()
+
+
+@torch.library.custom_op("benchmarks::humming", mutates_args=())
+def _humming(x: Tensor, key: int, rows: int) -> Tensor:
+    """Traced, Humming's call makes a CPU tensor, on which "reduce-overhead" fails in torch 2.11."""
+    own = _humming_layers[key]
+    return own.layer(x, hadamard_block_size=own.block)
+
+
+_humming.register_fake(lambda x, key, rows: x.new_empty(x.shape[0], rows))

@@ -31,6 +31,8 @@ class Calls(NamedTuple):
     """Whether it waits for the GPU, so that no CUDA graph can hold it."""
     verified: Call | None = None
     """What to check instead, if the timed call depends on those before it."""
+    in_a_row: int = 1
+    """The calls in a sample of wall time, if they are so slow that one would otherwise do."""
 
     def each(self) -> list[Call]:
         if self.verified:

@@ -39,7 +39,7 @@ def synchronize(device: torch.device) -> None:
         getattr(torch, device.type).synchronize()
 
 
-def wall_clock(call: Call, device: torch.device) -> Clock:
+def wall_clock(call: Call, device: torch.device, slow_calls: int = 1) -> Clock:
     """Back-to-back calls with one synchronise at the end: what a Python loop pays."""
 
     def measure(calls: int) -> float:
@@ -51,7 +51,7 @@ def wall_clock(call: Call, device: torch.device) -> Clock:
         return (time.perf_counter() - start) / calls
 
     if measure(1) > _SLOW_CALL_SECONDS and measure(1) > _SLOW_CALL_SECONDS:
-        return functools.partial(measure, 1)
+        return functools.partial(measure, slow_calls)
     # On a GPU, enough calls that the synchronise is a small share of the sample.
     min_calls = CALLS_PER_GRAPH if device.type == "cuda" else 1
     estimate = min(measure(min_calls), measure(min_calls))

@@ -56,7 +56,7 @@ def _clock(kind: str, entrant: Entrant, copies: list[Inputs], device: torch.devi
     """None if the implementation has no such time."""
     bind, calls = entrant
     if kind == WALL:
-        return timers.wall_clock(calls.allocating, device)
+        return timers.wall_clock(calls.allocating, device, calls.in_a_row)
     if kind == WALL_WITH_OUT:
         return calls.with_out and timers.wall_clock(calls.with_out, device)
     if kind == LATENCY:

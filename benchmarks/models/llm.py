@@ -25,6 +25,7 @@ from benchmarks.models import common
 
 # The third call of a model under "reduce-overhead" is the first to replay its graph.
 _CALLS_TO_REPLAY = 3
+_STEPS_IN_A_ROW = 20
 _CACHE_MARGIN = 16
 _ROUTINGS = 20
 # One seed's KL moves by up to a tenth with the luck of its roundings.
@@ -47,9 +48,7 @@ class _Quantized(common.Model):
 class Llama(_Quantized):
     """`llama_prefill` takes the context, and `llama_decode` the token after it."""
 
-    @property
-    def has_latency(self) -> bool:
-        return not self.has("compiled")
+    has_latency = True
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -142,7 +141,8 @@ class Llama(_Quantized):
             return Calls(call)
         for _ in range(_CALLS_TO_REPLAY):
             call()
-        return common.whole(call)
+        # Back to back, the host prepares a step while the GPU runs the last. Latency has both.
+        return common.whole(call)._replace(in_a_row=_STEPS_IN_A_ROW)
 
 
 def _logits(model: Any, tokens: Tensor, mask: Tensor | None = None, cache: Any = None) -> Tensor:
