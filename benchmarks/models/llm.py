@@ -298,7 +298,7 @@ def compare_cases(full: bool, on_gpu: bool) -> list[Case]:
     sizes = [
         *(f"llama_decode {batch}x128" for batch in (1, 8, 32, 64)),
         "llama_prefill 1x512",
-        *(f"qwen3_experts {tokens}" for tokens in (1, 2, 4, 8, 512, 4096)),
+        *(f"qwen3_experts {tokens}" for tokens in (1, 2, 4, 8, 64, 512, 4096)),
     ]
     bits = (4, 3, 2) if full else (4,)
     return [named(f"{size} {each}bit compiled") for each in bits for size in sizes]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
@@ -63,7 +62,7 @@ def lead(first: QuantizedLinear, x: Tensor) -> Tensor | None:
     followers: Any = first._followers
     if x.is_inference() or has_global_hooks() or not all(_can_follow(first, f) for f in followers):
         return None
-    results: Sequence[Tensor | None] = [None] * (1 + len(followers))
+    results: Any = [None] * (1 + len(followers))
     # An offer that is still there was in vain, as in cross-attention. An empty one costs nothing,
     # and shows when that changes.
     if not any(follower._handover.offer for follower in followers):
@@ -71,7 +70,8 @@ def lead(first: QuantizedLinear, x: Tensor) -> Tensor | None:
         results = SIBLING_LINEAR[len(results)].eager(None, x, buffers_of(first)["signs"], *layers)
     for follower, result in zip(followers, results[1:], strict=True):
         follower._handover.offer = weakref.ref(x), _stamp(follower, x), result
-    return results[0]
+    own: Tensor | None = results[0]
+    return own
 
 
 def _are_alike(first: QuantizedLinear, other: QuantizedLinear) -> bool:

@@ -19,7 +19,8 @@ def merge(parts: Sequence[Launch]) -> Launch:
         return parts[0]
     if (kinds := len({translation_unit(part, 0) for part in parts})) > 1:
         raise ValueError(f"parts must all compile to the same kernel, got {kinds} kernels")
-    arguments, first = {}, 0
+    arguments: dict[str, object] = {}
+    first = 0
     for i, part in enumerate(parts):
         own = part.arguments | {"first_block": first, "block_total": part.grid[0]}
         arguments |= {f"{name}[{i}]": value for name, value in own.items()}
