@@ -106,7 +106,8 @@ def partial_sum_kernel(
     share = tl.cdiv(real_keys, TILE.max_splits * TILE.keys) * TILE.keys
     share = tl.maximum(share, TILE.min_keys_per_split)
     end = tl.minimum((split + 1) * share, real_keys)
-    for first_slot in range(tile * TILE.raters, raters, tiles * TILE.raters):
+    # Hoisted addresses would take the registers of half the blocks.
+    for first_slot in tl.range(tile * TILE.raters, raters, tiles * TILE.raters, disable_licm=True):
         slot = first_slot + tl.arange(0, TILE.raters)
         is_rater = slot < raters
         text = tl.load(rater_list_ptr + item * texts + slot, is_rater, other=0)
