@@ -115,7 +115,7 @@ def test_one_pass_before_each_convolution(monkeypatch, model, half):
     assert ops.pop("conv_input_ndhwc") == ops.pop("convolution") + 1 + has_shortcuts
     del ops["addmm"], ops["addcmul"]
     # The result gets its bias and its layout, and each upsampler sums its taps.
-    expected = Counter(add=1, clone=1, avg_pool3d_channels_ndhwc=4 * has_shortcuts)
+    expected = Counter(add=1, clone=1, avg_pool3d_channels_ndhwc=3 * has_shortcuts)
     assert ops == expected + Counter(
         dict.fromkeys(("avg_pool2d", "clone"), 3 * (half == "decoder"))
     )

@@ -197,7 +197,7 @@ def _residual_up_block(block: Any, chunk: Chunk) -> None:
 @_layer
 def _averaged(shortcut: Any, chunk: Chunk, x: Tensor) -> Tensor:
     counts = shortcut.out_channels, shortcut.factor_t, shortcut.factor_s, shortcut.group_size
-    return layout.avg_pool3d_channels_ndhwc(x, *counts)
+    return x if counts[1:] == (1, 1, 1) else layout.avg_pool3d_channels_ndhwc(x, *counts)
 
 
 @_layer

@@ -8,7 +8,7 @@
 #include "convolution.cuh"
 
 constexpr int SQUARES = LINES * COLUMNS / 64 / (WARPS / 4);
-constexpr int PITCH = COLUMNS + 2, STEPS = 3 * HALVES;
+constexpr int PITCH = COLUMNS + 2;
 static_assert(PITCH * SLAB_CHUNKS <= THREADS && STAGES >= 3);
 
 struct Slab {
@@ -141,7 +141,7 @@ struct Strip {
 // `frame` counts from the first of x, so those of the cache are negative.
 INLINE void fetch_slab(const Arguments& a, Tile tile, int frame, int slab, Slab& to) {
   const Strip strip(a, tile, slab);
-  if (strip.place >= PITCH || strip.chunk >= 2 * HALVES) return;
+  if (strip.place >= PITCH || strip.chunk >= 2 * int(a.halves)) return;
   const auto stride = [&](int i) { return frame < 0 ? a.cache_strides[i] : a.x_strides[i]; };
   const Real* from = (frame < 0 ? a.cache + a.cached * stride(1) : a.x) + tile.item * stride(0) +
                      frame * stride(1) + (tile.top - 1) * stride(2) + strip.column * stride(3) +
@@ -168,15 +168,15 @@ INLINE void keep_slab(const Arguments& a, Tile tile, int frame, int slab, Slab& 
 }
 
 // One line of taps, for one half of a slab.
-INLINE void start_step(Sums& sums, const Slab& slab, const StepWeights& weights, int step) {
+INLINE void start_step(Sums& sums, const Slab& slab, const StepWeights& weights, int half,
+                       int line) {
   const Chunk* corner = slab.chunks[top_of(first_square())][left_of(first_square())];
-  const u64 pixels = describe_swizzled(corner, sizeof slab.chunks[0]);
+  const u64 pixels = describe_swizzled(corner + 2 * half, sizeof slab.chunks[0]);
   const u64 taps = describe_blocks(&weights, sizeof weights.chunks[0][0], 8 * sizeof(Chunk));
   begin_products();
   FOR(tap, 3) FOR(square, SQUARES) {
-    const int pixel = (top_of(square) + step % 3) * PITCH + left_of(square) + tap;
-    start_product(Real{}, sums[square], pixels + (pixel * SLAB_CHUNKS + step / 3 * 2),
-                  taps + tap * 2 * OUTPUTS);
+    const int pixel = (top_of(square) + line) * PITCH + left_of(square) + tap;
+    start_product(Real{}, sums[square], pixels + pixel * SLAB_CHUNKS, taps + tap * 2 * OUTPUTS);
   }
   commit_products();
 }
@@ -191,10 +191,11 @@ KERNEL void causal_conv(const Arguments a) {
   Shared& shared = shared_memory<Shared>();
   const Tile tile = tile_of_block(a);
   // Taps that would meet only zeros are left out.
-  const int taps = min(int(a.taps), tile.frame + int(a.cached) + 1), slabs = a.slabs;
+  const int taps = min(int(a.taps), tile.frame + int(a.cached) + 1);
+  const int slabs = a.slabs, halves = a.halves, steps_per_tap = slabs * halves * 3;
   const StepWeights* weights = reinterpret_cast<const StepWeights*>(a.packed) +
-                               ((tile.output_tile + 1) * a.taps - taps) * slabs * STEPS;
-  int unfetched = taps * slabs * STEPS;
+                               ((tile.output_tile + 1) * a.taps - taps) * steps_per_tap;
+  int unfetched = taps * steps_per_tap;
   const auto fetch_weights = [&](int stage) {
     if (unfetched-- > 0) shared.arrivals[stage].start_copy(&shared.ring[stage], weights);
     weights++;
@@ -212,20 +213,22 @@ KERNEL void causal_conv(const Arguments a) {
   sync_block();
 
   FOR(square, SQUARES) FOR(i, OUTPUTS / 2) pin(sums[square][i]);
-  ROLLED for (; frame <= tile.frame; buffer ^= 1) FOR(step, STEPS) {
-    shared.arrivals[stage].wait(parity);
-    start_step(sums, shared.slabs[buffer], shared.ring[stage], step);
-    // Past the barrier, the previous step's memory is free. This step keeps the tensor cores busy.
-    wait_for_products<1>();
-    if (step == STEPS - 1) wait_for_slab();
-    sync_block();
-    fetch_weights((stage ? stage : STAGES) - 1);
-    if (++stage == STAGES) stage = 0, parity ^= 1;
-    if (step == 0) {
-      const int held_frame = frame, held_slab = slab;
-      if (++slab == slabs) slab = 0, frame++;
-      if (frame <= tile.frame) fetch_slab(a, tile, frame, slab, shared.slabs[buffer ^ 1]);
-      keep_slab(a, tile, held_frame, held_slab, shared.slabs[buffer]);
+  ROLLED for (; frame <= tile.frame; buffer ^= 1) {
+    ROLLED for (int half = 0; half < halves; half++) FOR(line, 3) {
+      shared.arrivals[stage].wait(parity);
+      start_step(sums, shared.slabs[buffer], shared.ring[stage], half, line);
+      // Past the barrier, the previous step's memory is free. This one keeps the tensor cores busy.
+      wait_for_products<1>();
+      if (line == 2 && half == halves - 1) wait_for_slab();
+      sync_block();
+      fetch_weights((stage ? stage : STAGES) - 1);
+      if (++stage == STAGES) stage = 0, parity ^= 1;
+      if (line == 0 && half == 0) {
+        const int held_frame = frame, held_slab = slab;
+        if (++slab == slabs) slab = 0, frame++;
+        if (frame <= tile.frame) fetch_slab(a, tile, frame, slab, shared.slabs[buffer ^ 1]);
+        keep_slab(a, tile, held_frame, held_slab, shared.slabs[buffer]);
+      }
     }
   }
   wait_for_products<0>();

@@ -16,7 +16,7 @@ KERNEL void pack_weights(const Arguments a) {
     const Real* norm_weight = a.norm_weight + index * a.norm_weight_stride;
     store(a.scales + index, exists && a.has_norm ? read(norm_weight) * a.norm_factor : 1.f);
   }
-  if (chunk >= 2 * HALVES * a.slabs) return;
+  if (chunk >= 2 * a.halves * a.slabs) return;
 
   const Real* from = a.weight + output * a.strides[0] + tap / 9 * a.strides[2] +
                      tap / 3 % 3 * a.strides[3] + tap % 3 * a.strides[4];
@@ -26,7 +26,7 @@ KERNEL void pack_weights(const Arguments a) {
     if (output < a.outputs && channel < a.channels)
       packed[i / 2] |= u32(load(from + channel * a.strides[1]).bits) << i % 2 * 16;
   }
-  const i64 half = (column / OUTPUTS * a.taps + tap / 9) * a.slabs * HALVES + chunk / 2;
+  const i64 half = (column / OUTPUTS * a.taps + tap / 9) * a.slabs * a.halves + chunk / 2;
   StepWeights* step = reinterpret_cast<StepWeights*>(a.packed) + 3 * half + tap / 3 % 3;
   store(&step->chunks[tap % 3][chunk % 2][column % OUTPUTS], packed);
 }

@@ -105,6 +105,7 @@ def _pack_weights(
         "output_tiles": output_tiles,
         "taps": taps,
         "slabs": slabs,
+        "halves": halves,
         "has_norm": int(norm_weight is not None),
     }
     arguments = common | {
@@ -118,7 +119,7 @@ def _pack_weights(
         "norm_weight_stride": (norm_weight or weight).strides[0],
         "norm_factor": math.sqrt(outputs),
     }
-    constants = {"Real": weight.dtype, "OUTPUTS": tile.outputs, "HALVES": halves}
+    constants = {"Real": weight.dtype, "OUTPUTS": tile.outputs}
     grid = cdiv(size // (2 * _CHUNK), 32 * _COPY_WARPS), 1, 1
     launch = Launch(_KERNELS / "pack_weights.cu", grid, _COPY_WARPS, arguments, constants)
     return launch, _Packed(common, constants, size + 8 * columns)
