@@ -120,7 +120,8 @@ class Llama(_Quantized):
 
         context = self.size[1]
         cache = StaticCache(model.config, max_cache_len=context + _CACHE_MARGIN)
-        _logits(model, tokens[:, :context], None, cache)
+        with torch.no_grad():
+            _logits(model, tokens[:, :context], None, cache)
         start = context if self.op == "llama_decode" else 0
         lengths = [layer.cumulative_length for layer in cache.layers]
         starts = [torch.full_like(length, start) for length in lengths]

@@ -210,6 +210,7 @@ def test_the_kernels_compile_and_fit(gpu, pairs, transposed):
 
 
 @pytest.mark.gpu
+@pytest.mark.unsanitized
 @pytest.mark.parametrize("tokens", [1, 8, 512, 4096])
 @pytest.mark.parametrize(("rows", "columns"), [(1536, 2048), (2048, 768)])
 def test_a_real_layer(tokens, rows, columns):
