@@ -118,6 +118,7 @@ def test_autocast_joins_two_dtypes(device):
 
 
 @pytest.mark.gpu
+@pytest.mark.unsanitized
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("sizes", [(8, 32, 32, 64, 640, 128), (1, 28, 4, 200, 16200, 128)], ids=str)
 def test_real_sizes_store_no_head(sizes, dtype):
