@@ -72,6 +72,28 @@ def test_each_step_of_calibration_cuts_the_error(device, monkeypatch):
     assert tuned < residual < compensated < feedback < 0.5 * plain
 
 
+def test_the_hessian_is_the_sum_of_all_products():
+    x, found = torch.randn(2, 2000, 500), moments.Moments("layer", torch.zeros(1, 500))
+    for rows in (*x, x[0, :0]):
+        found.add(rows, torch.zeros_like(rows))
+    expected = x.flatten(0, 1).double().T @ x.flatten(0, 1).double()
+    assert (found.hessian() - expected).fill_diagonal_(0).abs().max() < 0.01
+
+
+@pytest.mark.parametrize("writes_residual", [False, True])
+def test_one_wild_token_does_not_decide_the_compensation(writes_residual):
+    weight, x = torch.randn(WIDTH, WIDTH), torch.randn(1000, WIDTH)
+    errors, fitted = 0.1 * x, []
+    for _ in range(2):
+        found = moments.Moments("layer", weight, writes_residual)
+        found.add(x, errors)
+        fitted.append(found.compensated_weight() - weight)
+        errors[0] = 1e3
+    direction = torch.eye(WIDTH) if writes_residual else weight
+    assert 0.04 < (fitted[0] * direction).sum() / direction.square().sum() < 0.1
+    assert relative_error(fitted[1], fitted[0]) < 0.05
+
+
 def test_tuning_that_does_worse_is_dropped(monkeypatch):
     dense, batches = Model(1), tokens()
     monkeypatch.setattr(tuning, "_RATE", 10.0)
@@ -128,7 +150,7 @@ def test_a_layer_that_is_never_reached_is_encoded_plainly_and_named():
 def test_fewer_tokens_than_columns_do_little_harm(count):
     dense = Model()
     found = quantized(dense, calibration=[torch.arange(1, 1 + count)[None]], epochs=2)
-    assert error(found, dense) < 1.3 * error(quantized(dense), dense)
+    assert error(found, dense) < 1.1 * error(quantized(dense), dense)
 
 
 class Functional(nn.Module):

@@ -3,7 +3,7 @@ import torch
 
 from benchmarks.cases import codec_truth
 from fastkern import codec
-from fastkern.codec import encoder, grid
+from fastkern.codec import encoder, feedback, grid
 
 
 def inputs(tokens, columns, device="cpu"):
@@ -24,6 +24,19 @@ def test_a_hessian_cuts_the_error_on_other_inputs(device, bits, columns):
     seen, unseen = x.chunk(2)
     calibrated = output_error(weight, unseen, bits, hessian=seen.T @ seen)
     assert calibrated < 0.4 * output_error(weight, unseen, bits)
+
+
+@pytest.mark.parametrize(
+    ("columns", "last_size"), [(328, 1), pytest.param(2080, 4, marks=pytest.mark.slow)]
+)
+def test_each_pass_of_descent_cuts_the_error(device, monkeypatch, columns, last_size):
+    weight, x = torch.randn(16, columns, device=device), inputs(4096, columns, device)
+    weight[:, 2048:] *= last_size
+    errors = []
+    for passes in range(3):
+        monkeypatch.setattr(feedback, "_DESCENT_PASSES", passes)
+        errors.append(output_error(weight, x, hessian=x.T @ x, beam=4))
+    assert errors[2] < errors[1] < 0.995 * errors[0]
 
 
 @pytest.mark.parametrize("scale", [0, 1e-30, 1, 1e30])

@@ -27,6 +27,14 @@ def test_both_searches_find_the_same(monkeypatch, bits, beam):
     assert same.sum() >= 200
 
 
+@pytest.mark.parametrize("find", [search.beam_search, search.portable_search])
+def test_each_item_of_a_batch_has_its_own_codebooks(device, find):
+    vectors = torch.randn(3, 100, 8, device=device)
+    codebooks = torch.randn(3, 4, 256, 8, device=device)
+    expected = [find(*item, 8) for item in zip(vectors, codebooks, strict=True)]
+    assert (find(vectors, codebooks, 8) == torch.stack(expected)).all(1).sum() >= 297
+
+
 def test_a_full_beam_over_two_stages_is_exhaustive():
     vectors, codebooks = torch.randn(20, 8), codec.default_codebooks(2).float()
     sums = (codebooks[0, :, None] + codebooks[1]).flatten(0, 1)

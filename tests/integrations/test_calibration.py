@@ -65,6 +65,24 @@ def test_the_layers_that_write_the_residual_stream_are_found(monkeypatch):
     assert names == [["o_proj", "down_proj"], ["o_proj", "down_proj"], []]
 
 
+def test_the_values_of_an_attention_sink_are_kept_closer(monkeypatch):
+    dense, ids = llama(), torch.randint(1, 300, (2, 256)).index_fill(1, torch.tensor(0), 0)
+    embeddings = dense.get_input_embeddings().weight.data
+    embeddings[0] *= 100
+
+    @torch.no_grad()
+    def error():
+        model = copy.deepcopy(dense)
+        codec.quantize_model(model, 2, calibration=[ids], beam=4)
+        blocks = model.model.layers[0], dense.model.layers[0]
+        found, expected = (b.self_attn.v_proj(b.input_layernorm(embeddings[0])) for b in blocks)
+        return (found - expected).norm()
+
+    weighted = error()
+    monkeypatch.setattr(replay, "_MAX_IMPORTANCE", 1)
+    assert weighted < 0.6 * error()
+
+
 @pytest.fixture
 def tokenizer():
     tokenizers = pytest.importorskip("tokenizers")

@@ -2,6 +2,7 @@
 
 With the Hessian H = L Lᵀ, a layer's loss for a weight error E is |E L|². A block of E L's columns
 holds only the errors of that block and later ones, so encoding runs from the last to the first.
+Coordinate descent then lets each block also make up for those encoded after it.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ _DAMPING, _OWN_DAMPING = 0.05, 0.01
 # Errors reach the columns outside their panel in one product.
 _PANEL = 128
 _ROWS_AT_ONCE = 1024
+_DESCENT_PASSES, _DESCENT_BEAM = 2, 8
 
 
 def check_hessian(hessian: Tensor, columns: int) -> None:
@@ -72,6 +74,43 @@ def rotated_factor(hessian: Tensor, signs: Tensor) -> Tensor:
     return cholesky(padded).float()
 
 
+def _descend(
+    indices: Tensor,
+    weighted_errors: Tensor,
+    scales: Tensor,
+    factor: Tensor,
+    entries: Tensor,
+    beam: int,
+) -> None:
+    """Searches a panel's blocks again, and keeps each change that lowers its row's loss.
+
+    `indices`, `scales` and the rows of `factor` are the panel's. The first two arguments change.
+    """
+
+    def decoded(chosen: Tensor) -> Tensor:
+        return reference.sum_entries(entries, chosen.flatten(1)).view(*scales.shape, D_SUB)
+
+    slopes = (weighted_errors @ factor.T).view(*scales.shape, D_SUB)
+    hessian = factor.double() @ factor.double().T
+    blocks = hessian.view(scales.shape[1], D_SUB, -1, D_SUB).diagonal(0, 0, 2).movedim(-1, 0)
+    own = torch.linalg.cholesky_ex(blocks).L
+    inverse = torch.linalg.solve_triangular(own, torch.eye(D_SUB).to(own), upper=False)
+    hessian, own, inverse = hessian.float(), own.float(), inverse.float()
+    # Few blocks change, so all are searched at once, as if the others stayed.
+    current, divisors = decoded(indices), scales.where(scales > 0, 1.0)[..., None]
+    wanted = current.transpose(0, 1) @ own + (slopes / divisors).transpose(0, 1) @ inverse.mT
+    proposed = beam_search(wanted, entries @ own[:, None], beam).movedim(0, -1)
+    changes = (decoded(proposed) - current) * scales[..., None]
+    costs = (changes.transpose(0, 1) @ own).square().sum(-1) / 2
+    for change, slope, cost, reach in zip(
+        changes.unbind(1), slopes.unbind(1), costs, hessian.split(D_SUB), strict=True
+    ):
+        change.mul_((change * slope).sum(1).gt(cost)[:, None])
+        slopes.flatten(1).addmm_(change, reach, alpha=-1)
+    indices.copy_(proposed.where(changes.any(-1), indices))
+    weighted_errors.addmm_(changes.flatten(1), factor, alpha=-1)
+
+
 def search(
     rows: Tensor, scales: Tensor, factor: Tensor, codebooks: Tensor, beam: int
 ) -> tuple[Tensor, Tensor]:
@@ -94,6 +133,17 @@ def search(
             errors[:, block] = rows[:, block] - scale * reference.sum_entries(entries, chosen)
             weighted_errors[:, reached].addmm_(errors[:, block], factor[block, reached])
         weighted_errors[:, :first].addmm_(errors[:, panel], factor[panel, :first])
+    for first in [*range(0, width, _PANEL)] * _DESCENT_PASSES:
+        end = first + _PANEL
+        own_blocks = slice(first // D_SUB, end // D_SUB)
+        _descend(
+            indices[..., own_blocks],
+            weighted_errors[:, :end],
+            scales[:, own_blocks],
+            factor[first:end, :end],
+            entries,
+            min(beam, _DESCENT_BEAM),
+        )
     wanted = rows @ factor
     found = wanted - weighted_errors
     fits = (wanted * found).sum(1) / found.square().sum(1)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -47,13 +49,23 @@ def portable_search(vectors: Tensor, codebooks: Tensor, beam: int) -> Tensor:
     targets = _with_norms(codebooks, norm_first=False).mT.contiguous()
     budget = _CANDIDATES.get(vectors.device.type, _ACCELERATOR_CANDIDATES)
     # A narrow beam has few candidates, but as many other temporaries.
-    chunks = vectors.split(budget // (max(beam, 8) * ENTRIES))
+    count = max(budget // (max(beam, 8) * ENTRIES * vectors.shape[:-2].numel()), 1)
+    search = partial(_search, beam=beam)
+    each = torch.vmap(search) if vectors.ndim == 3 else search
     with autocast.suspended(vectors.device):
-        return torch.cat([_search(chunk, codebooks, targets, beam) for chunk in chunks], 1)
+        return torch.cat(
+            [each(chunk, codebooks, targets) for chunk in vectors.split(count, -2)], -1
+        )
 
 
 def beam_search(vectors: Tensor, codebooks: Tensor, beam: int) -> Tensor:
-    """Indices `(stages, count)` for fp32 vectors `(count, 8)`. A beam of 1 is greedy."""
-    if vectors.is_cpu and (built := native_search.library()):
-        return native_search.beam_search(built, vectors, codebooks, beam)
-    return portable_search(vectors, codebooks, beam)
+    """Indices `(stages, count)` for fp32 vectors `(count, 8)`. A beam of 1 is greedy.
+
+    Both arguments, and then the result, may have a batch axis in front.
+    """
+    if not (vectors.is_cpu and (built := native_search.library())):
+        return portable_search(vectors, codebooks, beam)
+    search = partial(native_search.beam_search, built, beam=beam)
+    if vectors.ndim == 3:
+        return torch.stack(list(map(search, vectors, codebooks)))
+    return search(vectors, codebooks)

@@ -19,6 +19,8 @@ from fastkern.codec.calibration.working_copy import working_copy
 from fastkern.codec.targets import LinearTarget, Target
 
 _FIT_TOLERANCE = 0.1
+# A token counts for more once its squared norm is this many times the median.
+_USUAL_NORM, _MAX_IMPORTANCE = 2, 100
 
 
 class _Enough(Exception):
@@ -41,6 +43,12 @@ def _arguments(call: Call, is_dense: bool) -> tuple[Any, Any]:
 
     args, kwargs = map_tensors(fetch, call.arguments, Activation)
     return args, kwargs
+
+
+def _sink_importance(stream: Tensor) -> Tensor:
+    """Attention sinks are the tokens of massive norm, and all others read their keys and values."""
+    squares = stream.float().square().sum(1)
+    return (squares / (_USUAL_NORM * squares.median())).nan_to_num(1, 1).clamp(1, _MAX_IMPORTANCE)
 
 
 class Replay:
@@ -101,7 +109,13 @@ class Replay:
 
     def moments(self, targets: Sequence[Target], compensate: bool) -> dict[str, list[Moments]]:
         """For each weight of each target, over all calls."""
-        found = {t.name: [Moments(t.name, weight) for weight in t.weights] for t in targets}
+        writers = {writer.name for writer in self._residual_writers}
+        found = {
+            t.name: [Moments(t.name, weight, t.name in writers) for weight in t.weights]
+            for t in targets
+        }
+        # In a block of attention and an MLP, the first layers make the keys and values.
+        readers = {t.name for t in self.block.groups[0]} - writers if len(writers) > 1 else set()
         for call in self.block.calls:
             if not (used := [target for target in targets if call.uses[target.name]]):
                 continue
@@ -110,15 +124,19 @@ class Replay:
             for target in used:
                 for use, arguments in enumerate(quantized.arguments[target.name]):
                     inputs = target.inputs(*map_tensors(call.batch.without_padding, arguments))
-                    errors = dense and self._output_errors(call, target, use, dense, quantized)
+                    errors = dense and self._errors(call, target, use, dense, quantized)
+                    importance = None
+                    if dense and errors is not None and target.name in readers:
+                        assert dense.first_input is not None
+                        importance = _sink_importance(call.batch.without_padding(dense.first_input))
                     for moments, rows in zip(found[target.name], inputs, strict=True):
-                        moments.add(rows, errors)
+                        moments.add(rows, errors, importance)
         return found
 
-    def _output_errors(
+    def _errors(
         self, call: Call, target: Target, use: int, dense: _Trace, quantized: _Trace
     ) -> Tensor | None:
-        """How far the dense weight would now miss the dense model's values, where that is known."""
+        """Those of the layer's input or, for a writer, of the residual stream, where known."""
         if not isinstance(target, LinearTarget) or len(dense.arguments[target.name]) <= use:
             return None
         exact, x = (next(tensors_in(t.arguments[target.name][use])) for t in (dense, quantized))
@@ -126,9 +144,11 @@ class Replay:
         # Behind a router, the rows may be those of other tokens.
         if before is None or exact.shape != x.shape or x.shape[:-1] != before.shape[:-1]:
             return None
-        errors = F.linear(exact - x, target.weights[0].to(x.dtype)).float()
+        errors = exact - x
         writers = [writer.name for writer in self._residual_writers]
-        if target.name in writers and quantized.first_input is not None:
+        if target.name in writers:
+            assert quantized.first_input is not None
+            errors = F.linear(errors, target.weights[0].to(x.dtype)).float()
             # What it adds to the residual stream can also undo the errors already in that.
             errors += before - quantized.first_input
             for name in writers[: writers.index(target.name)]:
