@@ -229,6 +229,9 @@ def enable_token_pruning(
     rest keep their rotary positions. Logits keep their shape, and are 0 at dropped tokens. A
     prefill waits for the GPU once more than the stock model's, and a decoded token no more.
 
+    Each step gives the attention one more sequence length, and cuDNN's SDPA prepares every new one
+    slowly. Unless lengths repeat, call `torch.backends.cuda.enable_cudnn_sdp(False)`.
+
     Args:
         model: A LLaVA, LLaVA-NeXT, Qwen2.5-VL or SmolVLM of transformers, or a module that holds
             one, with SDPA or eager attention. It is changed in place; an earlier call is undone.
