@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from benchmarks.harness import errors
 from fastkern import layout
 from fastkern.layout import channels_last
+from fastkern.runtime import cuda_source
 from tests.backends import BACKENDS, ops_interpreted
 from tests.layout.support import maker, slow
 from tests.machine_code import H100, check_plan, variants
@@ -211,6 +212,18 @@ def test_each_tile_compiles_and_fits(outputs):
 )
 def test_real_sizes(size, outputs):
     check("cuda", **every_step(maker("cuda"), size, outputs))
+
+
+@pytest.mark.gpu
+def test_the_form_for_other_gpus(monkeypatch):
+    def as_if_newer(launch, arch):
+        seen.append(launch.kernel.name)
+        return real(launch, 100 if arch == 90 else arch)
+
+    real, seen = cuda_source.translation_unit, []
+    monkeypatch.setattr(cuda_source, "translation_unit", as_if_newer)
+    check("cuda", **every_step(maker("cuda"), (1, 2, 19, 21, 72), 96))
+    assert "causal_conv.cu" in seen
 
 
 @pytest.mark.gpu

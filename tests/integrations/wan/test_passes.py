@@ -1,7 +1,4 @@
-"""What a patched VAE asks of memory, of cuDNN and of the compiler.
-
-With `-s`, the slow tests print the counts of docs/diffusers.md.
-"""
+"""What a patched VAE asks of memory, of cuDNN and of the compiler."""
 
 import math
 import weakref
@@ -16,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from benchmarks.harness import memory
 from benchmarks.models.vae import Vae
 from fastkern.integrations.diffusers import convolutions, patch_wan_vae
-from fastkern.runtime import compiler
+from fastkern.runtime import compiler, nvrtc
 from tests.integrations.wan.support import every_model, inputs, patched, results, stock
 from tests.machine_code import H100, machine_code
 
@@ -133,9 +130,6 @@ def counted(key, prepare=patch_wan_vae):
 @pytest.mark.parametrize("op", OPS)
 def test_work_traffic_and_memory_at_full_size(like_a_gpu, op):
     theirs, ours = counted(f"{op} 17x480x832", lambda vae: vae), counted(f"{op} 17x480x832")
-    for each in (theirs, ours):
-        print(op, f"{each.flops / 1e12:.1f} TFLOP, {each.moved / 1e9:.0f} GB moved,", end=" ")
-        print(f"{each.peak / 1e9:.2f} GB held")
     assert ours.flops < 0.96 * theirs.flops
     assert ours.moved < theirs.moved / 4
     assert ours.peak < min(theirs.peak, 3.5e9)
@@ -163,7 +157,6 @@ def test_one_frame_compiles_all_that_any_size_needs(monkeypatch, like_a_gpu, is_
     monkeypatch.setattr(convolutions, "_is_hopper", lambda device: is_hopper)
     first = launches("1x64x64")
     assert launches("9x720x1296", batch=3) == first
-    print(op, len(first), "variants")
     assert len(first) <= (16 if is_hopper else 12)
 
 
@@ -176,5 +169,6 @@ def test_real_models_on_a_gpu(monkeypatch, op):
     patch_wan_vae(vae)
     case.call(vae, x[:, :, :1, :32, :32])
     monkeypatch.setattr(compiler, "compile_variant", lambda *_: pytest.fail("a kernel compiled"))
+    monkeypatch.setattr(nvrtc, "cubin", lambda *_: pytest.fail("a kernel compiled"))
     assert case.call(vae, x).isfinite().all()
     assert memory.peak_bytes(lambda: case.call(vae, x)) < 3.8e9
