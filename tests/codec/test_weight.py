@@ -223,6 +223,8 @@ def test_a_compiled_write_takes_effect_or_raises(layer, write, fullgraph):
         ("return checkpoint(lambda x: x @ layer.weight.T, x, use_reentrant=False)", True),
         ("return x.clone().add_(layer.weight)", True),
         ("w = layer.weight; print(); return x.to(w.dtype) @ w.data.T", False),
+        ("w = layer.weight; print(); return F.linear(x, w.detach()[:5].clone())", False),
+        ("w = layer.weight; print(); return (lambda v: x @ v.detach().T)(w)", False),
     ],
 )
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])

@@ -88,12 +88,15 @@ class Weight(CopiedAsParameter):
         if value != self.requires_grad:
             self.requires_grad_(value)
 
+    # Compiled by torch 2.11, it would give a `Weight` without a source.
     @property
+    @never_compiled
     def data(self) -> Tensor:
         # A tensor's own `data` counts its writes apart, which would hide them.
         return self.detach()
 
     @data.setter
+    @never_compiled
     def data(self, value: Tensor) -> None:
         wanted, found = ((tuple(t.shape), t.dtype, str(t.device)) for t in (self, value))
         if found != wanted:
