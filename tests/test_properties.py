@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 import fastkern
 from fastkern.runtime import registry
 from tests.backends import BACKENDS, interpreter, ops_interpreted
+from tests.machine_code import A100
 
 COUNT = int(os.environ.get("FASTKERN_EXAMPLES", "4"))
 SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, COUNT))]
@@ -102,11 +103,13 @@ def test_the_samples_simulate_every_kernel(family):
         for sizes in ({}, *entry.other_sizes) if entry.name.startswith(f"{family}.") else ():
             call = sizes, has_backward_kernel(entry)
             wanted = results(entry, registry.TensorFactory(entry.dtypes[0], "cpu"), *call)
-            with interpreter().every_op() as launched:
-                found = results(entry, registry.TensorFactory(entry.dtypes[0], "cpu"), *call)
-            assert launched, entry.name
-            assert_matches_the_portable_path(entry, found, wanted)
-            simulated |= {launch.name for launch in launched}
+            # A weight on the grid takes other kernels without Hopper's instructions.
+            for gpu in (None, A100) if sizes.get("on_grid") else (None,):
+                with interpreter().every_op(gpu) as launched:
+                    found = results(entry, registry.TensorFactory(entry.dtypes[0], "cpu"), *call)
+                assert launched, entry.name
+                assert_matches_the_portable_path(entry, found, wanted)
+                simulated |= {launch.name for launch in launched}
     sources = "".join(path.read_text() for path in folder.rglob("*.py"))
     triton = re.findall(r"@triton.jit\ndef (\w+_kernel)\(", sources)
     # Only an integration calls this one. tests/mamba3/test_block.py simulates it.

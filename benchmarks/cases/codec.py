@@ -72,12 +72,14 @@ CPU_KERNELS = (
     *(f"QuantizedLinear {tokens}x2048x16 4bit" for tokens in (1, 32)),
 )
 CPU_ENCODINGS = tuple(f"encode 128x2048 {bits}bit" for bits in BITS)
+_ON_AMPERE = _GRID_PRODUCT.format(4, "16384x16", 4) + " sm80"
 # One token takes the lookup, a few the gather, and many the dense weight.
 SIMULATED = (
     *CPU_KERNELS[:4],
     *(f"QuantizedLinear {tokens}x2048x16 4bit" for tokens in (1, 32, 128)),
     _GRID_PRODUCT.format(13, "2048x16", 4),
-    _GRID_PRODUCT.format(4, "16384x16", 4),
+    _GRID_PRODUCT.format(90, "3072x2", 2),
+    _ON_AMPERE,
 )
 COMPILED_CASES = (
     *CPU_KERNELS[:3],
@@ -85,6 +87,7 @@ COMPILED_CASES = (
     *(name for name in GPU_PRODUCTS if " 1x" in name),
     *(f"QuantizedLinear 128x8192x16 {bits}bit" for bits in BITS),
     TRACKED_GRID_PRODUCTS[0],
+    _ON_AMPERE,
 )
 
 
@@ -193,6 +196,10 @@ class Product(_Kernel):
 
 class GridProduct(Product):
     """Beside what a user would pick instead: dense weights, or another low-bit kernel."""
+
+    def __init__(self, *key: str) -> None:
+        super().__init__(*key)
+        self.is_for_ampere = self.variant.endswith("sm80")
 
     def packed(self, device: torch.device, rows: int, columns: int) -> Inputs:
         return codec_truth.on_grid(super().packed(device, rows, columns))

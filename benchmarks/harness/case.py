@@ -75,6 +75,8 @@ class Case(ABC):
     """Whether users meet the inputs outside L2, as they do weights."""
     has_latency = False
     """Whether users wait for each call, as a decoding loop does."""
+    is_for_ampere = False
+    """Whether the simulators plan it for an A100, to reach kernels that an H100 does not take."""
 
     def __init__(self, *key: str) -> None:
         self.key = key

@@ -91,8 +91,12 @@ def _simulator(name: str) -> ModuleType:
     return importlib.import_module(f"benchmarks.simulators.{name}")
 
 
+def _other_gpu(case: Case) -> Any:
+    return _simulator("launches").A100 if case.is_for_ampere else None
+
+
 def simulate(case: Case, device: torch.device) -> Record:
-    with _simulator("interpreter").every_op() as launched:
+    with _simulator("interpreter").every_op(_other_gpu(case)) as launched:
         record = verify(case, device)
     if not launched:
         raise RuntimeError("the case launched no kernel")
@@ -104,7 +108,7 @@ def compiled_kernels(case: Case) -> list[Any]:
     machine_code = _simulator("machine_code")
     if not machine_code.can_compile():
         raise Unsupported("Triton or NVRTC is missing")
-    with machine_code.only_planning() as launches:
+    with machine_code.only_planning(_other_gpu(case) or machine_code.H100) as launches:
         case.ours(case.inputs_to_plan()).allocating()
     if not launches:
         raise RuntimeError("the case planned no launch")

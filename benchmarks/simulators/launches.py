@@ -22,6 +22,7 @@ class Gpu(NamedTuple):
     shared_bytes: int
 
 
+A100 = Gpu(80, 108, 40 * 2**20, 163 * 1024)
 H100 = Gpu(90, 132, 50 * 2**20, 227 * 1024)
 
 

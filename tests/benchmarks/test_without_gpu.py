@@ -11,6 +11,7 @@ from benchmarks.cases import mamba3
 from benchmarks.harness import measuring, suite
 from benchmarks.simulators import machine_code
 from tests.backends import interpreter
+from tests.machine_code import A100
 
 ROOT = Path(__file__).parents[2]
 CPU = torch.device("cpu")
@@ -40,7 +41,7 @@ def test_every_kernel_is_compiled_for_some_series_and_none_spills(capsys):
 def test_every_kernel_is_simulated_for_some_series_and_is_right():
     simulated = set()
     for case in suite.cases_at(measuring.SIMULATORS):
-        with interpreter().every_op() as launched:
+        with interpreter().every_op(A100 if case.is_for_ampere else None) as launched:
             assert not measuring.verify(case, CPU).failure, case.key
         assert launched, case.key
         simulated |= {launch.name for launch in launched}

@@ -9,7 +9,7 @@ from benchmarks.cases import codec_truth
 from benchmarks.simulators.machine_code import only_planning
 from fastkern import codec
 from fastkern.codec import QuantizedLinear, grid
-from fastkern.codec.ops import MAX_GRID_TOKENS
+from fastkern.codec.planning.limits import MAX_GRID_TOKENS
 from tests.codec.support import assert_product, packed_on_grid, random_layer
 from tests.machine_code import GPUS, variants
 
@@ -51,7 +51,7 @@ def test_the_weight_chooses_the_kernel(on_grid):
     with only_planning() as planned:
         layer(torch.zeros(2, 64).half())
     names = {launch.name for launch in planned}
-    assert ("grid_product.cu" in names, "gather_product.cu" in names) == (on_grid, not on_grid)
+    assert ("warpgroup_product.cu" in names, "gather_product.cu" in names) == (on_grid, not on_grid)
 
 
 def test_an_encoded_layer_is_on_the_grid_and_stays_there_when_written():

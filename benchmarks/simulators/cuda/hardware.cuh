@@ -109,6 +109,8 @@ void store(T* address, T value) {
   emulator::check(address, sizeof(T), 2);
   *address = value;
 }
+template <class T>
+void store_if(bool is_wanted, T* address, T value) { if (is_wanted) store(address, value); }
 inline int load_from_l2(const int* address) { return load(address); }
 template <bool, class T>
 T load_once(const T* address) { return load(address); }
@@ -134,6 +136,8 @@ inline void start_copy_or_clear(Words<4>* to, const Words<4>* from, bool exist) 
   if (exist) start_copy(to, from);
   else *to = {};
 }
+template <class T>
+void start_copy_if(bool is_wanted, T* to, const T* from) { if (is_wanted) start_copy(to, from); }
 inline void commit_copies() { emulator::self().copy_groups++; }
 template <int PENDING>
 void wait_for_copies() {
@@ -175,6 +179,7 @@ inline u32 max_in_warp(u32 word) {
   for (int lane = 0; lane < 32; lane++) word = lanes[lane][0] > word ? lanes[lane][0] : word;
   return word;
 }
+inline bool all_in_warp(bool holds) { return !max_in_warp(!holds); }
 // Its name in old commits.
 inline u32 most_in_warp(u32 word) { return max_in_warp(word); }
 
@@ -205,6 +210,9 @@ struct Mailbox {
     (&place)[distance / 4] = value;
     if ((&missing)[distance / 4]-- <= 0) emulator::fail("more mail than expected");
     emulator::state.idle_turns = 0;
+  }
+  void send(int rank, Vector<float, 4>& place, Vector<float, 4> values) {
+    for (int i = 0; i < 4; i++) send(rank, place[i], values[i]);
   }
   void receive() { while (missing) emulator::yield(); }
 };

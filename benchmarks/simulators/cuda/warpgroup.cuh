@@ -6,6 +6,7 @@
 namespace emulator {
 
 constexpr int MAX_PRODUCTS = 32, MAX_SUMS = 128;
+constexpr u64 IN_REGISTERS = 0;
 struct Product {
   float* sums;
   float terms[MAX_SUMS];
@@ -20,10 +21,10 @@ inline u64 offset_of(const void* place) {
 inline u64 swizzle(u64 offset) { return offset ^ (offset >> 3 & 0x30); }
 
 inline const u16* half_of_row(u64 matrix, int row, int half) {
-  const bool is_swizzled = matrix >> 63;
+  const int row_chunks = matrix >> 63 ? 4 : matrix >> 62 ? 8 : 1;
   u64 offset = 16 * ((matrix & 0x3FFF) + half * (matrix >> 16 & 0x3FFF) +
-                     row / 8 * (matrix >> 32 & 0x3FFF) + row % 8 * (is_swizzled ? 4 : 1));
-  if (is_swizzled) offset = swizzle(offset);
+                     row / 8 * (matrix >> 32 & 0x3FFF) + row % 8 * row_chunks);
+  offset ^= offset >> 3 & 16 * (row_chunks - 1);
   if (offset + 16 > SHARED_BYTES) fail("a product outside shared memory");
   return reinterpret_cast<const u16*>(state.shared[cluster_rank()] + offset);
 }
@@ -36,11 +37,34 @@ inline u64 fingerprint(const Product& product) {
   u64 hash = 0;
   for (int i = 0; i < product.count; i++)
     for (int word = 0; word < 4; word++) {
-      const auto a = (const u64*)half_of_row(product.a, row_of_sum(i), word / 2);
       const auto b = (const u64*)half_of_row(product.b, column_of_sum(i), word / 2);
-      hash = (hash * 31 + a[word % 2]) * 31 + b[word % 2];
+      hash = hash * 31 + b[word % 2];
+      if (product.a == IN_REGISTERS) continue;
+      hash = hash * 31 + ((const u64*)half_of_row(product.a, row_of_sum(i), word / 2))[word % 2];
     }
   return hash;
+}
+
+// `read_a(i, half, k)` gives the k-th number in one half of sum i's row.
+template <class T, class Read>
+void begin_product(T, float* sums, int count, u64 a, u64 b, Read read_a) {
+  auto& own = products[state.current];
+  if (own.started - own.finished == MAX_PRODUCTS) fail("too many products");
+  Product& product = own.items[own.started++ % MAX_PRODUCTS];
+  product.sums = sums, product.a = a, product.b = b;
+  product.count = count, product.group = own.groups;
+  const auto number = [](u16 bits) {
+    return __is_same(T, Half) ? to_float(Half{bits}) : float_from(u32(bits) << 16);
+  };
+  for (int i = 0; i < count; i++) {
+    double total = 0;
+    for (int half = 0; half < 2; half++) {
+      const u16* y = half_of_row(b, column_of_sum(i), half);
+      for (int k = 0; k < 8; k++) total += number(read_a(i, half, k)) * number(y[k]);
+    }
+    product.terms[i] = total;
+  }
+  product.fingerprint = fingerprint(product);
 }
 
 }  // namespace emulator
@@ -59,34 +83,35 @@ inline u64 describe_blocks(const void* start, int to_second_half, int to_next_8_
 inline u64 describe_swizzled(const void* start, int to_next_8_rows) {
   return describe_blocks(start, 16, to_next_8_rows) | 2ull << 62;
 }
+inline u64 describe_lines(const void* start) {
+  if (emulator::offset_of(start) % 1024) emulator::fail("a misaligned matrix");
+  return describe_blocks(start, 16, 1024) | 1ull << 62;
+}
 
 inline void publish_to_products() {}
 inline void begin_products() {}
-inline void pin(float&) {}
+template <class T>
+void pin(T&) {}
 inline void commit_products() { emulator::products[emulator::state.current].groups++; }
 
 template <class T, int COUNT>
-void start_product(T, float (&sums)[COUNT], u64 a, u64 b) {
+void start_product(T type, float (&sums)[COUNT], u64 a, u64 b) {
   using namespace emulator;
-  auto& own = products[state.current];
-  if (own.started - own.finished == MAX_PRODUCTS) fail("too many products");
-  Product& product = own.items[own.started++ % MAX_PRODUCTS];
-  product.sums = sums, product.a = a, product.b = b;
-  product.count = COUNT, product.group = own.groups;
-  const auto number = [](u16 bits) {
-    return __is_same(T, Half) ? to_float(Half{bits}) : float_from(u32(bits) << 16);
-  };
-  for (int i = 0; i < COUNT; i++) {
-    double total = 0;
-    for (int half = 0; half < 2; half++) {
-      const u16* x = half_of_row(a, row_of_sum(i), half);
-      const u16* y = half_of_row(b, column_of_sum(i), half);
-      for (int k = 0; k < 8; k++) total += number(x[k]) * number(y[k]);
-    }
-    product.terms[i] = total;
-  }
-  product.fingerprint = fingerprint(product);
+  begin_product(type, sums, COUNT, a, b, [&](int i, int half, int k) {
+    return half_of_row(a, row_of_sum(i), half)[k];
+  });
 }
+
+template <int N>
+void start_product(float* sums, Words<4> a, u64 b) {
+  const auto lanes = emulator::exchange(&a[0], 4) + thread_index() % 32 / 4 * 4;
+  emulator::begin_product(Half{}, sums, N / 2, emulator::IN_REGISTERS, b, [&](int i, int half, int k) {
+    return u16(lanes[k / 2][2 * half + i / 2 % 2] >> k % 2 * 16);
+  });
+}
+
+template <int COUNT>
+u32 count_warp(u32& counter) { return thread_index() % 32 ? 0 : counter++ % COUNT; }
 
 template <int PENDING>
 void wait_for_products() {
@@ -97,6 +122,7 @@ void wait_for_products() {
     if (product.fingerprint != fingerprint(product)) fail("a product's operand changed under it");
     for (int i = 0; i < product.count; i++) product.sums[i] += product.terms[i];
   }
+  sync_warp();
 }
 
 // A copy spoils its target at once, and fills it when the first thread waits. Until then the
@@ -111,7 +137,15 @@ struct Arrival {
   void open() { if (is_leader()) *this = {}; }
   template <class T>
   void start_copy(T* to, const T* from) {
-    if (!is_leader()) return;
+    if (is_leader()) start(to, from);
+  }
+  template <class T>
+  void start_copy_by_warp(T* to, const T* from) {
+    if (thread_index() % 32 == 0) start(to, from);
+  }
+  template <class T>
+  void start(T* to, const T* from) {
+    emulator::state.idle_turns = 0;
     if (is_pending) emulator::fail("a bulk copy that nobody waited for");
     for (u64 i = 0; i < sizeof(T) / 16; i++) load(reinterpret_cast<const Words<4>*>(from) + i);
     memset(to, 0xFF, sizeof(T));
@@ -119,8 +153,8 @@ struct Arrival {
     target = emulator::offset_of(to), chunks = sizeof(T) / 16, is_pending = true;
   }
   void wait(int parity) {
+    while (phase == parity && !is_pending) emulator::yield();
     if (phase != parity) return;
-    if (!is_pending) emulator::fail("a wait for a bulk copy that has not started");
     char* to = emulator::state.shared[cluster_rank()] + target;
     memcpy(to, *reinterpret_cast<void**>(to), 16 * chunks);
     phase ^= 1, is_pending = false;

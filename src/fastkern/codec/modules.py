@@ -167,7 +167,8 @@ class QuantizedLinear(nn.Linear):
         has_values = all(type(tensor) is Tensor and not tensor.is_meta for tensor in tensors)
         self.is_on_grid = not has_values or grid.is_on_grid(codebooks, scales)
         self._kind = siblings.kind_of(codebooks, signs) if has_values and self.is_on_grid else ""
-        self._max_tokens = max_tokens(self.in_features, self.is_on_grid)
+        if signs is not None:
+            self._max_tokens = max_tokens(signs, self.is_on_grid)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """Restores the dense weight in its original basis.
@@ -283,6 +284,7 @@ class QuantizedLinear(nn.Linear):
         restore_unread_weights(self)
         with moved_but_not_cast(self, PackedWeight._fields, fn):
             super()._apply(fn, recurse)
+        self._max_tokens = max_tokens(self.signs, self.is_on_grid)
         return self
 
     def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
@@ -338,7 +340,7 @@ def _reference(layer: QuantizedLinear, x: Tensor) -> Tensor:
         {"batch": 1, "length": 1},
         {"batch": 1, "length": MAX_TOKENS + 1},
         {"on_grid": True},
-        {"on_grid": True, "in_features": 16384},
+        {"on_grid": True, "batch": 1, "length": 17, "in_features": 16384, "out_features": 2},
     ),
 )
 def _forward(layer: QuantizedLinear, x: Tensor) -> Tensor:

@@ -12,19 +12,16 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from fastkern.codec import checks, planning, reference, samples
-from fastkern.runtime import autocast
+from fastkern.codec.planning import limits
+from fastkern.runtime import autocast, program
 from fastkern.runtime.checks import check_matches, check_memory
 from fastkern.runtime.indexing import cdiv
 from fastkern.runtime.op import Batch, Op
 from fastkern.runtime.registry import register
 
-MAX_TOKENS = 96
-"""Beyond this many, restoring the weight and multiplying densely is quicker."""
-MAX_GRID_TOKENS = 256
-"""The same for a weight on the byte grid."""
+MAX_TOKENS = limits.MAX_TOKENS
 SLAB_BYTES = 60_000_000
 """The most of a dense weight that a product holds at once."""
-_MAX_ROTATED_BYTES = 32 * 2**20
 # A slab of whole cuBLAS tiles wastes none, and starts at an aligned column of the output.
 _SLAB_ROW_MULTIPLE = 256
 
@@ -125,11 +122,13 @@ DEQUANTIZE_ROWS = Op(
 )
 
 
-def max_tokens(columns: int, is_on_grid: bool) -> int:
-    """The most tokens that a layer multiplies without restoring its weight."""
-    # The rotated tokens are fp16, and padded to a multiple of at most 32.
-    fitting = _MAX_ROTATED_BYTES // (2 * max(columns, 1)) // 32 * 32
-    return min(MAX_GRID_TOKENS if is_on_grid else MAX_TOKENS, fitting)
+def max_tokens(signs: Tensor, is_on_grid: bool) -> int:
+    """The most tokens that a layer with these signs multiplies without restoring its weight."""
+    if not is_on_grid:
+        return limits.max_off_grid_tokens(signs.numel())
+    is_real = signs.is_cuda and type(signs) is Tensor
+    has_warpgroups = is_real and program.describe_gpu(signs.get_device()).has_warpgroups
+    return limits.max_grid_tokens(signs.numel(), has_warpgroups)
 
 
 def _slab_rows(rows: int, row_bytes: int) -> int:
@@ -164,7 +163,7 @@ class _PackedLinear(Op):
 
     def execute(self, out: Tensor | None, *inputs: Any) -> Any:
         x, *packed, bias = inputs
-        if math.prod(x.shape[:-1]) <= max_tokens(packed[-1].numel(), self.is_on_grid):
+        if math.prod(x.shape[:-1]) <= max_tokens(packed[-1], self.is_on_grid):
             return super().execute(out, *inputs)
         expected = self.check(*inputs)
         if out is not None:

@@ -46,7 +46,7 @@ def _reference(*inputs: Any) -> tuple[Tensor, ...]:
 class _SiblingLinear(Op):
     def execute(self, out: Tensor | None, *inputs: Any) -> Any:
         x, signs = inputs[:2]
-        if math.prod(x.shape[:-1]) <= max_tokens(signs.numel(), True):
+        if math.prod(x.shape[:-1]) <= max_tokens(signs, True):
             return super().execute(out, *inputs)
         return tuple(GRID_LINEAR.execute(None, *call) for call in _separately(*inputs))
 

@@ -20,7 +20,7 @@ INLINE int block_count() { return gridDim.x; }
 template <class T>
 INLINE T& shared_memory() {
   static_assert(sizeof(T) <= SHARED_BYTES, "the plan asks for too little shared memory");
-  extern __shared__ __align__(128) char bytes[];
+  extern __shared__ __align__(1024) char bytes[];
   return *reinterpret_cast<T*>(bytes);
 }
 
@@ -41,6 +41,16 @@ INLINE void store(T* address, T value) {
     asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(address), "r"(words[0]), "r"(words[1]));
   else
     *address = value;
+}
+
+// Of 2, 4 or 8 bytes. It takes no branch, so that a run of them overlaps.
+template <class T>
+INLINE void store_if(bool is_wanted, T* address, T value) {
+#define STORE_IF(type, constraint, Word)                                                \
+  if constexpr (sizeof(T) == sizeof(Word))                                              \
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global." type " [%0], %1; }" \
+                 ::"l"(address), constraint(reinterpret_cast<Word&>(value)), "r"(u32(is_wanted)));
+  STORE_IF("b16", "h", u16) STORE_IF("b32", "r", u32) STORE_IF("b64", "l", u64)
 }
 
 // With STREAMS, for data too large to stay in L2: it leaves first, and so spares the rest.
@@ -87,6 +97,16 @@ INLINE void start_copy_or_clear(Words<4>* to, const Words<4>* from, bool exist) 
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(address), "l"(from),
                "r"(exist ? 16 : 0) : "memory");
 }
+// The same without a branch. L2 fetches only half of the line, which keeps its queues short.
+template <class T>
+INLINE void start_copy_if(bool is_wanted, T* to, const T* from) {
+  const u32 address = __cvta_generic_to_shared(to);
+  if constexpr (sizeof(T) == 16)
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global.L2::64B [%0], [%1], 16; }"
+        ::"r"(address), "l"(from), "r"(u32(is_wanted)) : "memory");
+  else if (is_wanted) start_copy(to, from);
+}
 // Makes a group of the copies that this thread has started since its last group. It may be empty.
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 // For all but this thread's latest PENDING groups. Others see the data after a barrier.
@@ -110,6 +130,7 @@ INLINE void sync_some() {
   asm volatile("bar.sync %0, %1;" ::"n"(ID), "n"(THREADS) : "memory");
 }
 INLINE void sync_warp() { __syncwarp(); }
+INLINE bool all_in_warp(bool holds) { return __all_sync(~0u, holds); }
 INLINE u32 shuffle_word(u32 word, int lane) { return __shfl_sync(~0u, word, lane); }
 INLINE u32 shuffle_word_xor(u32 word, int mask) { return __shfl_xor_sync(~0u, word, mask); }
 INLINE u32 max_in_warp(u32 word) { return __reduce_max_sync(~0u, word); }
@@ -153,11 +174,28 @@ struct Mailbox {
         "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [to], %3, [box]; }"
         ::"r"(address(&place)), "r"(address(this)), "r"(rank), "f"(value) : "memory");
   }
+  INLINE void send(int rank, Vector<float, 4>& place, Vector<float, 4> v) {
+    asm volatile(
+        "{ .reg .b32 to, box; mapa.shared::cluster.u32 to, %0, %2;"
+        "mapa.shared::cluster.u32 box, %1, %2;"
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to], {%3, %4, %5, %6},"
+        "[box]; }" ::"r"(address(&place)), "r"(address(this)), "r"(rank), "f"(v[0]), "f"(v[1]),
+        "f"(v[2]), "f"(v[3]) : "memory");
+  }
   INLINE void receive() {
     asm volatile(
         "{ .reg .pred full; again: mbarrier.try_wait.parity.shared.b64 full, [%0], 0;"
         "@!full bra again; }" ::"r"(address(this)) : "memory");
   }
+};
+#else
+// For a block on its own. All its threads must call `receive`.
+struct Mailbox {
+  INLINE void open(int) {}
+  INLINE void wait_for_others() { sync_block(); }
+  template <class T>
+  INLINE void send(int, T& place, T value) { place = value; }
+  INLINE void receive() { sync_block(); }
 };
 #endif
 

@@ -38,6 +38,11 @@ class Gpu(NamedTuple):
     def has_clusters(self) -> bool:
         return self.arch >= 90
 
+    @property
+    def has_warpgroups(self) -> bool:
+        """Whether it has `wgmma`, which later GPUs dropped."""
+        return self.arch == 90
+
 
 class Pointer(NamedTuple):
     """A kernel argument that points into one of the call's tensors."""

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import os
 import struct
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +17,8 @@ from fastkern.runtime.plan import Double, Gpu, Launch, Operand, Plan, Pointer
 
 NO_SLOT = -1
 _OLDEST_ARCH = 80
+_MAX_COMPILERS = 8
+_compiled: set[tuple[str, Path]] = set()
 
 Allocators = tuple[Callable[[], torch.Tensor], Callable[[], torch.Tensor]]
 """As `torch_compat.allocators` gives them."""
@@ -84,6 +88,16 @@ def load(launch: Launch, device_index: int) -> LoadedKernel:
     return _load_cuda_cpp(unit, launch.kernel, *sizes, device_index)
 
 
+def _compile_side_by_side(launches: Sequence[Launch], arch: int) -> None:
+    """Fills the cache on disk with those in CUDA C++, as NVRTC does not hold the GIL."""
+    in_cuda_cpp = (each for each in launches if each.is_cuda_cpp)
+    units = {(cuda_source.translation_unit(each, arch), each.kernel) for each in in_cuda_cpp}
+    if len(new := units - _compiled) > 1:
+        with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MAX_COMPILERS)) as pool:
+            list(pool.map(lambda unit: nvrtc.cubin(*unit, arch), new))
+    _compiled.update(new)
+
+
 def encode_parameter(value: Pointer | int | float) -> tuple[int, int]:
     if isinstance(value, Pointer):
         return value.slot, value.byte_offset
@@ -110,6 +124,8 @@ def _encode_launch(launch: Launch, device_index: int) -> bytes:
 
 
 def build(plan: Plan, outputs: Sequence[Operand], device: torch.device) -> Program:
+    if plan.alternatives:
+        _compile_side_by_side(plan.alternatives, describe_gpu(device.index).arch)
     for launch in plan.alternatives:
         load(launch, device.index)
     scratch = torch_compat.allocators((plan.scratch_bytes,), (1,), torch.uint8, device)

@@ -22,6 +22,9 @@ INLINE u64 describe_blocks(const void* start, int to_second_half, int to_next_8_
 INLINE u64 describe_swizzled(const void* start, int to_next_8_rows) {
   return describe_blocks(start, 16, to_next_8_rows) | 2ull << 62;
 }
+// Here rows are 128 bytes apart, and row n has its i-th 16 bytes in place i ^ n % 8. They start at
+// a multiple of 1024 bytes.
+INLINE u64 describe_lines(const void* start) { return describe_blocks(start, 16, 1024) | 1ull << 62; }
 
 #if ARCH == 90
 
@@ -36,8 +39,10 @@ INLINE void wait_for_products() {
 }
 // Keeps the compiler from moving a sum's other uses in among the products.
 INLINE void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
+INLINE void pin(u32& operand) { asm volatile("" : "+r"(operand)::"memory"); }
 
-#define PLACES_16 "%2, %3, %4, %5, %6, %7, %8, %9"
+#define PLACES_8 "%2, %3, %4, %5"
+#define PLACES_16 PLACES_8 ", %6, %7, %8, %9"
 #define PLACES_32 PLACES_16 ", %10, %11, %12, %13, %14, %15, %16, %17"
 #define PLACES_64 PLACES_32 \
   ", %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33"
@@ -53,8 +58,8 @@ INLINE void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
   ", %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, " \
   "%113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127, " \
   "%128, %129"
-#define SUMS_16(s) \
-  "+f"(s[0]), "+f"(s[1]), "+f"(s[2]), "+f"(s[3]), "+f"(s[4]), "+f"(s[5]), "+f"(s[6]), "+f"(s[7])
+#define SUMS_8(s) "+f"(s[0]), "+f"(s[1]), "+f"(s[2]), "+f"(s[3])
+#define SUMS_16(s) SUMS_8(s), SUMS_8((s + 4))
 #define SUMS_32(s) SUMS_16(s), SUMS_16((s + 8))
 #define SUMS_64(s) SUMS_32(s), SUMS_32((s + 16))
 #define SUMS_96(s) SUMS_64(s), SUMS_32((s + 32))
@@ -74,6 +79,39 @@ INLINE void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
 #define START_PRODUCTS(N) START_PRODUCT(Half, "f16", N) START_PRODUCT(BFloat, "bf16", N)
 START_PRODUCTS(16) START_PRODUCTS(32) START_PRODUCTS(64) START_PRODUCTS(96)
 START_PRODUCTS(128) START_PRODUCTS(160) START_PRODUCTS(192) START_PRODUCTS(256)
+
+// The same in fp16 for any N that 8 divides, with `a` in registers as `multiply` takes it and `b`
+// from `describe_lines`. Only Hopper has it.
+#define START_FROM_REGISTERS(size, a_places)                                                   \
+  if constexpr (N >= size) {                                                                   \
+    u32 unused;                                                                                \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #size "k16.f32.f16.f16 {" PLACES_##size   \
+                 "}, {" a_places "}, %0, 1, 1, 1, 0;"                                          \
+                 : "+l"(b), "=r"(unused), SUMS_##size(sums)                                    \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));                                \
+    if constexpr (N > size) start_product<N - size>(sums + size / 2, a, b + 8 * size);         \
+  } else
+template <int N>
+INLINE void start_product(float* sums, Words<4> a, u64 b) {
+  START_FROM_REGISTERS(256, "%130, %131, %132, %133")
+  START_FROM_REGISTERS(192, "%98, %99, %100, %101")
+  START_FROM_REGISTERS(160, "%82, %83, %84, %85")
+  START_FROM_REGISTERS(128, "%66, %67, %68, %69")
+  START_FROM_REGISTERS(96, "%50, %51, %52, %53")
+  START_FROM_REGISTERS(64, "%34, %35, %36, %37")
+  START_FROM_REGISTERS(32, "%18, %19, %20, %21")
+  START_FROM_REGISTERS(16, "%10, %11, %12, %13")
+  START_FROM_REGISTERS(8, "%6, %7, %8, %9") {}
+}
+
+// Counts whole warps in shared memory, modulo COUNT. One lane gets the old count, and the others 0.
+template <int COUNT>
+INLINE u32 count_warp(u32& counter) {
+  u32 old = 0;
+  asm volatile("{ .reg .pred one; elect.sync _|one, -1; @one atom.shared.inc.u32 %0, [%1], %2; }"
+               : "+r"(old) : "r"(shared_address(&counter)), "n"(COUNT - 1) : "memory");
+  return old;
+}
 
 // A place in shared memory that is filled again and again. All threads make each call, and a
 // barrier lies between `start_copy` and `wait`.
@@ -96,6 +134,17 @@ struct Arrival {
           "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%1], [%2], %3, [%0];"
           ::"r"(shared_address(this)), "r"(shared_address(to)), "l"(from), "n"(int(sizeof(T)))
           : "memory");
+  }
+  // One warp calls this instead, and no barrier need follow. Only Hopper has it.
+  template <class T>
+  INLINE void start_copy_by_warp(T* to, const T* from) {
+    asm volatile(
+        "{ .reg .pred one; elect.sync _|one, -1;"
+        "@one mbarrier.arrive.expect_tx.shared.b64 _, [%0], %3;"
+        "@one cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+        "[%1], [%2], %3, [%0]; }"
+        ::"r"(shared_address(this)), "r"(shared_address(to)), "l"(from), "n"(int(sizeof(T)))
+        : "memory");
   }
   // `parity` is 0 for the first copy, and then alternates.
   INLINE void wait(int parity) {

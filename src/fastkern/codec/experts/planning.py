@@ -15,8 +15,8 @@ import torch
 from fastkern.codec.experts.stacking import padded_rows
 from fastkern.codec.format import ROW_MULTIPLE
 from fastkern.codec.planning import dequantize
-from fastkern.codec.planning.products import Product, Rotated, rotation
-from fastkern.codec.planning.weights import KERNELS, Weight
+from fastkern.codec.planning.rotations import Rotated, rotation
+from fastkern.codec.planning.weights import KERNELS, Product, Weight
 from fastkern.runtime.indexing import cdiv, next_power_of_2
 from fastkern.runtime.plan import SCRATCH_SLOT, Gpu, Launch, Operand, Plan, Pointer, Wide, scratch
 

@@ -49,14 +49,23 @@ struct Tables {
     return is_on_grid;
   }
 
-  // The eight fp16 weights that one byte of each of `indices` names. They are exact.
-  INLINE Words<4> grid_weights(const u32 (&indices)[STAGES], int byte) const {
+  struct Entries { Words<2> stages[STAGES]; };
+
+  // What one byte of each of `indices` names.
+  INLINE Entries grid_entries(const u32 (&indices)[STAGES], int byte) const {
     const u32 copy = lane_index() / 8 % 2 * 4 + lane_index() % 4;
+    Entries found;
+    FOR(i, STAGES) found.stages[i] = look_up<Words<2>>(i, indices[i], byte, copy);
+    return found;
+  }
+
+  // The eight fp16 weights that they add up to. They are exact.
+  INLINE Words<4> grid_weights(const u32 (&indices)[STAGES], int byte) const {
+    return add_up(grid_entries(indices, byte));
+  }
+  INLINE static Words<4> add_up(const Entries& entries) {
     Words<2> total{};
-    FOR(i, STAGES) {
-      const Words<2> entry = look_up<Words<2>>(i, indices[i], byte, copy);
-      FOR(j, 2) total[j] += entry[j];
-    }
+    FOR(i, STAGES) FOR(j, 2) total[j] += entries.stages[i][j];
     // Under the byte 0x64, a byte b is the fp16 number 1024 + b. Then (1024 + b) / 16 - 72.
     Words<4> found;
     FOR(j, 4) {

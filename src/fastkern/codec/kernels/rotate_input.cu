@@ -2,16 +2,26 @@
 // tensor cores take it. A block works on one token, and each four of its warps take one slice.
 #include "rotation.cuh"
 
+constexpr int SLICES = WARPS / 4;
+
+struct Shared {
+  SliceRotation rotations[SLICES];
+  u32 pairs[SLICES][FOR_WARPGROUPS ? SLICE / 2 : 1];
+};
+
 KERNEL void rotate_input(const Arguments a) {
-  constexpr int BYTES = 4 * WORDS, SLICES = WARPS / 4, BATCH = 8 / SLICES;
-  auto& rotations = shared_memory<SliceRotation[SLICES]>();
+  constexpr int BYTES = 4 * WORDS, BATCH = 8 / SLICES;
+  auto& shared = shared_memory<Shared>();
+  auto& rotations = shared.rotations;
   const u32 own = warp_index() / 4 % SLICES, parts = cdiv(int(a.padded_width), SLICES * SLICE);
   const u32 index = block_index() / parts, slice = block_index() % parts * SLICES + own;
   auto& rotation = rotations[own];
-  // Tokens are padded to whole tiles by repeating the last.
+  // Any padding of the tokens repeats the last.
   const Real* row = a.x + locate(min<i64>(index, a.tokens - 1), a.sizes, a.x_strides);
   const Token<Real, DENSE> token{row, a.x_stride, a.signs, int(a.width)};
 
+  if (const int column = slice * SLICE + thread_index() % 128 * 8; column < token.width)
+    prefetch(a.signs + column), prefetch(row + column * a.x_stride);
   wait_for_predecessor();
   release_successor();
   // All slices of a token need one factor, so each block finds the whole token's peak.
@@ -34,15 +44,26 @@ KERNEL void rotate_input(const Arguments a) {
   peak = 0;
   FOR(i, SLICES) peak = max(peak, rotations[i].peak());
 
-  // A rotation can raise the peak 46 times, which fp16 then still holds.
-  const Normaliser<9> normaliser(peak);
+  const Normaliser<HALF_HEADROOM> normaliser(peak);
   if (slice == 0 && thread_index() == 0) store(a.factors + index, normaliser.inverse());
   const u32 steps = cdiv(int(a.padded_width), 32 * BYTES);
-  rotation.finish(slice, a.padded_width, normaliser.factor(), [&](u32 column, u32 pair) {
-    // The order is [token / 8][step][a lane's index in the step][token % 8][lane % 4][8].
-    const u32 vector = (slice * SLICE + column) / 8, step = vector / (4 * BYTES);
-    const u32 place = ((index / 8 * steps + step) * BYTES + vector % BYTES) * 32 + index % 8 * 4 +
-                      vector / BYTES % 4;
-    if (step < steps) store_as(a.rotated + u64(place) * 8 + column % 8, pair);
-  });
+  if constexpr (FOR_WARPGROUPS) {
+    u32* pairs = shared.pairs[own];
+    rotation.finish(slice, a.padded_width, normaliser.factor(),
+                    [&](u32 column, u32 pair) { pairs[column / 2] = pair; });
+    sync_block();
+    const u32 step = thread_index() / 64 % 2, pair = thread_index() % 64;
+    Words<4> lanes;
+    FOR(t, 4) lanes[t] = pairs[256 * step + 64 * t + pair];
+    if (2 * slice + step < steps)
+      store(warpgroup_place(a.rotated, a.tile_tokens, steps, index, 2 * slice + step, pair), lanes);
+  } else {
+    rotation.finish(slice, a.padded_width, normaliser.factor(), [&](u32 column, u32 pair) {
+      // The order is [token / 8][step][a lane's index in the step][token % 8][lane % 4][8].
+      const u32 vector = (slice * SLICE + column) / 8, step = vector / (4 * BYTES);
+      const u32 place = ((index / 8 * steps + step) * BYTES + vector % BYTES) * 32 + index % 8 * 4 +
+                        vector / BYTES % 4;
+      if (step < steps) store_as(a.rotated + u64(place) * 8 + column % 8, pair);
+    });
+  }
 }

@@ -3,6 +3,8 @@
 #include "butterflies.cuh"
 
 constexpr int MAX_BLOCK = 2048, SLICE = 1024;
+// A rotation can raise a peak below 2^HALF_HEADROOM 46 times, which fp16 then still holds.
+constexpr int HALF_HEADROOM = 9;
 
 // A tile of up to MAX_BLOCK columns has a block for each bit of its width, widest first.
 INLINE int block_holding(int column, int width) {
@@ -58,6 +60,15 @@ struct Token {
     }
   }
 };
+
+// Where `warpgroup_product` takes the `pair`-th two columns of each quarter of a step of 512.
+// The order is [tile][step][pair / 8][token][pair % 8, swizzled][quarter].
+INLINE Words<4>* warpgroup_place(Half* rotated, u32 tile_tokens, u32 steps, u32 token, u32 step,
+                                 u32 pair) {
+  const u32 chunk = (token / tile_tokens * steps + step) * 8 + pair / 8;
+  const u32 line = chunk * tile_tokens + token % tile_tokens;
+  return reinterpret_cast<Words<4>*>(rotated) + (line * 8 + (pair ^ token) % 8);
+}
 
 // Four warps rotate one slice of a token in two steps, with a barrier between.
 struct SliceRotation {

@@ -5,17 +5,15 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-import torch
-
 from fastkern.codec.format import D_SUB, ROW_MULTIPLE
-from fastkern.codec.planning.weights import KERNELS, SharedCodebooks, Weight
+from fastkern.codec.planning.rotations import SLICE, Rotated, rotation
+from fastkern.codec.planning.weights import KERNELS, Product, SharedCodebooks, Weight
 from fastkern.runtime import indexing
 from fastkern.runtime.indexing import cdiv
-from fastkern.runtime.plan import Gpu, Launch, Operand, Plan, Pointer, scratch
+from fastkern.runtime.plan import Gpu, Launch, Operand, Plan
 
 # These mirror the kernels, which assert that their shared memory fits.
-SLICE, _CHUNK = 1024, 128
-_ROTATION_WARPS, _ROTATION_BYTES = 4, 5 * 1024
+_CHUNK = 128
 _LOOKUP_BYTES, _LOOKUP_ROWS = 168 * 1024, 4096
 _BUILDERS, _READERS, _MAX_CLUSTER = 4, 12, 8
 _GATHER_WARPS, _TOKEN_TILES = 8, (1, 2, 4)
@@ -26,47 +24,6 @@ class GatherTile(NamedTuple):
     """Of 16 rows."""
     words: int
     """Of indices, per load."""
-
-
-class Product(NamedTuple):
-    out: Operand
-    x: Operand
-    weight: Weight
-    bias: Operand | None
-
-    @property
-    def tokens(self) -> int:
-        return math.prod(self.x.shape[:-1])
-
-    def arguments(self) -> dict[str, Pointer | int | None]:
-        return {
-            **self.weight.arguments(),
-            "out": self.out.pointer(),
-            "x": self.x.pointer(),
-            "bias": self.bias.pointer() if self.bias else None,
-            "out_stride": self.out.strides[-1],
-            "x_stride": self.x.strides[-1],
-            "bias_stride": self.bias.strides[0] if self.bias else 0,
-        }
-
-
-class Rotated(NamedTuple):
-    """The scratch memory that `rotate_input` fills: fp16 tokens, then an fp32 factor for each."""
-
-    padded_tokens: int
-    padded_width: int
-
-    @property
-    def factors_offset(self) -> int:
-        return 2 * self.padded_tokens * self.padded_width
-
-    @property
-    def nbytes(self) -> int:
-        return self.factors_offset + 4 * self.padded_tokens
-
-    def arguments(self) -> dict[str, Pointer]:
-        factors = scratch(torch.float32, self.factors_offset)
-        return {"rotated": scratch(torch.float16), "factors": factors}
 
 
 def gather_tile(gpu: Gpu, rows: int) -> GatherTile:
@@ -101,28 +58,6 @@ def lookups(gpu: Gpu, product: Product) -> list[Launch]:
     """The launch for one token, if the GPU can run it."""
     can_look_up = gpu.has_clusters and gpu.shared_bytes >= _LOOKUP_BYTES
     return [_lookup(gpu, product)] if can_look_up else []
-
-
-def rotation(product: Product, rotated: Rotated, words: int, slices: int = 1) -> Launch:
-    """For a product whose lanes load `words` of indices at once. A block takes `slices`."""
-    x, weight = product.x, product.weight
-    return Launch(
-        KERNELS / "rotate_input.cu",
-        grid=(rotated.padded_tokens * cdiv(weight.padded_width, slices * SLICE), 1, 1),
-        warps=slices * _ROTATION_WARPS,
-        arguments={
-            "signs": weight.signs.pointer(),
-            "width": weight.width,
-            "padded_width": weight.padded_width,
-            "x": x.pointer(),
-            "x_stride": x.strides[-1],
-            **rotated.arguments(),
-            "tokens": product.tokens,
-            **indexing.axis_arguments(indexing.leading_axes(x.shape, x.strides), "x"),
-        },
-        constants={"Real": x.dtype, "DENSE": x.max_vector_width() == D_SUB, "WORDS": words},
-        shared_bytes=slices * _ROTATION_BYTES,
-    )
 
 
 def _gather(

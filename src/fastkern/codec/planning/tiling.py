@@ -19,7 +19,7 @@ MAX_SPLITS = 8
 MAX_PARTIAL_BYTES = 24 * 2**20
 TOKEN_TILES = (1, 2, 4, 8)
 
-_TABLE_BYTES, _PLACE_BYTES = 64 * 1024, 32
+TABLE_BYTES = 64 * 1024
 _MAX_DEPTH = 4
 # Left free where the rotation's blocks still run while the product's start.
 _ROTATION_BYTES = 16 * 1024
@@ -62,7 +62,7 @@ class Tile(NamedTuple):
         one_round = self.column_warps * STEP * (self.rows * stages // 8 + 2 * self.tokens)
         sums = 4 * self.column_warps * self.tokens * (self.rows + 4)
         return (
-            max(_TABLE_BYTES + self.depth * one_round, sums) + 4 * self.tokens + 8 * self.rows + 32
+            max(TABLE_BYTES + self.depth * one_round, sums) + 4 * self.tokens + 8 * self.rows + 32
         )
 
     @property
@@ -95,8 +95,11 @@ class Cut(NamedTuple):
         return down * across * self.splits(shape)
 
     def partial_bytes(self, shape: Shape, tokens: int) -> int:
-        splits = self.splits(shape)
-        return 4 * splits * tokens * shape.rows if splits > 1 else 0
+        return partial_bytes(self.splits(shape), tokens, shape.rows)
+
+
+def partial_bytes(splits: int, tokens: int, rows: int) -> int:
+    return 4 * splits * tokens * rows if splits > 1 else 0
 
 
 def fitting_tiles(gpu: Gpu, stages: int, token_tiles: int) -> Iterator[Tile]:
@@ -133,8 +136,8 @@ def cycles(gpu: Gpu, shape: Shape, tokens: int, cut: Cut) -> float:
     sums = tile.tokens * tile.rows * (tile.column_warps + 2) / 16
     block = _BLOCK_CYCLES + cut.split_steps * step + sums
     total = block * cdiv(cut.blocks(shape, tokens), gpu.multiprocessors)
-    if partial_bytes := cut.partial_bytes(shape, tokens):
-        total += _LAUNCH_CYCLES + 2 * partial_bytes / (_L2_BYTES_PER_CYCLE * gpu.multiprocessors)
+    if partials := cut.partial_bytes(shape, tokens):
+        total += _LAUNCH_CYCLES + 2 * partials / (_L2_BYTES_PER_CYCLE * gpu.multiprocessors)
     return total
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from pathlib import Path
 from typing import NamedTuple
 
@@ -71,4 +72,26 @@ class Weight(NamedTuple):
             "rows": self.rows,
             "width": self.width,
             "padded_width": self.padded_width,
+        }
+
+
+class Product(NamedTuple):
+    out: Operand
+    x: Operand
+    weight: Weight
+    bias: Operand | None
+
+    @property
+    def tokens(self) -> int:
+        return math.prod(self.x.shape[:-1])
+
+    def arguments(self) -> dict[str, Pointer | int | None]:
+        return {
+            **self.weight.arguments(),
+            "out": self.out.pointer(),
+            "x": self.x.pointer(),
+            "bias": self.bias.pointer() if self.bias else None,
+            "out_stride": self.out.strides[-1],
+            "x_stride": self.x.strides[-1],
+            "bias_stride": self.bias.strides[0] if self.bias else 0,
         }
