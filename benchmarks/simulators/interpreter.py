@@ -20,7 +20,7 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
 from benchmarks.simulators import emulator, launches
-from benchmarks.simulators.launches import H100, Call, Gpu, Launch
+from benchmarks.simulators.launches import H100, Call, Gpu, Launch, Plan
 
 # The interpreter has no sm_90 instructions, and is quickest with the large blocks of a small GPU.
 SMALL_GPU = Gpu(arch=80, multiprocessors=1, l2_bytes=2**17, shared_bytes=99 * 1024)
@@ -162,13 +162,24 @@ def _interpret(launch: Launch) -> None:
             stack.enter_context(mock.patch.object(*shim))
         arguments = {name: _argument(value) for name, value in launch.arguments.items()}
         kernel = interpreter.InterpretedFunction(launch.kernel.fn)
-        kernel[launch.grid](**arguments, **launch.constants)
+        # It has none of the instructions that newer GPUs added.
+        arch = {"ARCH": SMALL_GPU.arch} if "ARCH" in launch.constants else {}
+        kernel[launch.grid](**arguments, **launch.constants | arch)
+
+
+def _default_plan(call: Call) -> Plan:
+    small = call.plan(SMALL_GPU)
+    kinds = {launch.is_cuda_cpp for launch in small.launches}
+    if len(kinds) == 2:
+        return small
+    large = call.plan(H100)
+    return (
+        large if any(launch.is_cuda_cpp for launch in large.launches) or kinds != {False} else small
+    )
 
 
 def _simulate(call: Call, gpu: Gpu | None, launched: list[Launch]) -> None:
-    plan = call.plan(gpu or SMALL_GPU)
-    if gpu is None and all(launch.is_cuda_cpp for launch in plan.launches):
-        plan = call.plan(H100)
+    plan = _default_plan(call) if gpu is None else call.plan(gpu)
     for output in call.fresh:
         output.data.copy_(torch.tensor(torch.nan))
     plan.scratch.fill_(0xFF)
@@ -184,7 +195,8 @@ def _simulate(call: Call, gpu: Gpu | None, launched: list[Launch]) -> None:
 def every_op(gpu: Gpu | None = None) -> Iterator[list[Launch]]:
     """Makes ops run their kernels on CPU tensors, and yields a list of the launches.
 
-    CUDA C++ kernels go to the emulator, by default as planned for an H100.
+    CUDA C++ kernels go to the emulator, by default as planned for an H100. So do those that only
+    an H100 takes.
     """
     launched: list[Launch] = []
     with launches.intercept(lambda call: _simulate(call, gpu, launched)):
