@@ -112,6 +112,6 @@ def test_the_samples_simulate_every_kernel(family):
                 simulated |= {launch.name for launch in launched}
     sources = "".join(path.read_text() for path in folder.rglob("*.py"))
     triton = re.findall(r"@triton.jit\ndef (\w+_kernel)\(", sources)
-    # Only an integration calls this one. tests/mamba3/test_block.py simulates it.
-    public = set(triton) - {"add_norm_kernel"}
+    # Only an integration calls these. tests/mamba3/test_block.py simulates them.
+    public = set(triton) - {"add_norm_kernel", "gated_projection_kernel"}
     assert simulated == {*public, *(path.name for path in folder.rglob("*.cu"))}

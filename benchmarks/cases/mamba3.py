@@ -61,6 +61,7 @@ SIMULATED = (
     "decode_slots 5x1 SISO narrow bf16",
     "train 1x6 SISO narrow continued fp32",
     "train 1x12 MIMO narrow bf16",
+    "train 1x12 SISO small bf16",
 )
 COMPILED_CASES = (
     *FP32,
@@ -69,6 +70,7 @@ COMPILED_CASES = (
     "prefill_slots 2x64 SISO",
     "train 1x64 SISO continued",
     "train 1x64 MIMO",
+    "train 1x64 SISO narrow continued",
 )
 STAND_INS = tuple(f"nki_stand_in 1x128 {kind} fp32" for kind in KINDS)
 

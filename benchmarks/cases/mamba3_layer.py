@@ -24,7 +24,7 @@ KINDS = {"SISO": {"chunk_size": 64}, "MIMO": {"is_mimo": True, "mimo_rank": 4, "
 LAYER = {"d_model": 1024, "d_state": 128, "headdim": 64}
 MAX_ERROR = {torch.bfloat16: 6e-3, torch.float32: 1e-5}
 """Relative L2. In bf16, rounding the projections' results alone costs more than half of this."""
-_WIDTHS = {"narrow": 64, "wide": 2048}
+_WIDTHS = {"narrow": 64, "small": 256, "wide": 2048}
 
 
 class LayerCase(Case):

@@ -36,9 +36,19 @@ def tokens(mixer, batch, length):
     return torch.randn(batch, length, mixer.d_model).to(mixer.B_norm.weight)
 
 
-def truth(mixer, u):
+def truth(mixer, u, projected=None):
+    """`projected` gives the input projection's values as they were rounded.
+
+    A cache's angle sums every token's rounding error, and turns its ssm and k. No output shows
+    that, but a long sequence's cache can be compared only from the same projection.
+    """
+    weights = dict(mixer.named_parameters())
+    if projected is not None:
+        exact = u.double() @ weights["in_proj.weight"].double().T
+        u = exact + (projected - exact).detach()
+        weights["in_proj.weight"] = torch.eye(u.shape[-1], device=u.device)
     options = mixer.sizes.groups, mixer.a_activation, mixer.A_floor
-    return mamba3_truth.recurrence(dict(mixer.named_parameters()), u, *options)
+    return mamba3_truth.recurrence(weights, u, *options)
 
 
 def assert_near(found, exact, tolerance):

@@ -162,15 +162,22 @@ def test_real_sizes(dtype, options):
 
 @pytest.mark.gpu
 @pytest.mark.unsanitized
-def test_the_error_does_not_grow_with_the_length():
-    mixer = make({"d_model": 256}, "cuda", torch.bfloat16)
-    check_gradients("cuda", mixer, tokens(mixer, 1, 8192), [8192])
+@pytest.mark.parametrize("d_model", [256, 384], ids=["Hopper's own", "any GPU's"])
+def test_the_error_does_not_grow_with_the_length(d_model):
+    mixer = make({"d_model": d_model}, "cuda", torch.bfloat16)
+    u = tokens(mixer, 1, 8192).requires_grad_()
+    y, cache = mixer(u)
+    wide, wide_u = in_float64(mixer, u)
+    exact, exact_cache = truth(wide, wide_u, mixer.in_proj(u))
+    wanted = gradients(wide, [exact, *exact_cache], u=wide_u)
+    assert_all_near(gradients(mixer, [y, *cache], u=u), wanted, TOLERANCE[u.dtype])
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("d_model", [1024, 384], ids=["Hopper's own", "any GPU's"])
 @pytest.mark.parametrize("is_mimo", [False, True])
-def test_every_run_gives_the_same_bits(is_mimo):
-    mixer = make({"d_model": 1024, "is_mimo": is_mimo}, "cuda", torch.bfloat16)
+def test_every_run_gives_the_same_bits(d_model, is_mimo):
+    mixer = make({"d_model": d_model, "is_mimo": is_mimo}, "cuda", torch.bfloat16)
     u = tokens(mixer, 4, 700).requires_grad_()
     first, *others = (gradients(mixer, [mixer(u)[0]], u=u) for _ in range(4))
     assert all(torch.equal(first[name], other[name]) for other in others for name in first)

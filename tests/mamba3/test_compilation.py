@@ -13,6 +13,7 @@ from fastkern.mamba3.planning.backward import tiling
 from tests.machine_code import GPUS, check_plan, checked_ptx, planned, require_compilers
 from tests.mamba3.support import slow
 
+# These layers' heads are no multiple of 8, which leaves Hopper's own kernels to test_hopper.py.
 KINDS = {
     "bf16 SISO": (torch.bfloat16, False),
     "bf16 MIMO": (torch.bfloat16, True),
@@ -45,12 +46,12 @@ def scans(mixer, gpu):
 )
 def test_the_usual_sizes(arch, kind):
     dtype, is_mimo = KINDS[kind]
-    mixer, gpu = Mamba3Mixer(256, is_mimo=is_mimo, dtype=dtype), GPUS[arch]
+    mixer, gpu = Mamba3Mixer(384, is_mimo=is_mimo, dtype=dtype), GPUS[arch]
     layer, (one, many) = mixer._layer(), (mixer.empty_cache(rows) for rows in (1, 128))
     projected = torch.empty(128, 1, mixer.sizes.width, dtype=dtype)
     weights = mixer.in_proj.weight, mixer.out_proj.weight
     check_plan(ops.PREFILL, gpu, *prefill_inputs(mixer))
-    check_plan(ops.STEP, gpu, *layer, projected[:1, 0, :256], *weights, *one)
+    check_plan(ops.STEP, gpu, *layer, projected[:1, 0, :384], *weights, *one)
     check_plan(ops.STEP, gpu, *layer, projected, None, None, *many)
 
 
@@ -67,7 +68,7 @@ def backward_launches(mixer, gpu):
 def test_the_backward_pass_at_the_usual_sizes(arch, kind):
     require_compilers()
     dtype, is_mimo = KINDS[kind]
-    for launch in backward_launches(Mamba3Mixer(1024, is_mimo=is_mimo, dtype=dtype), GPUS[arch]):
+    for launch in backward_launches(Mamba3Mixer(896, is_mimo=is_mimo, dtype=dtype), GPUS[arch]):
         assert not re.search(r"\s(atom|red)\.", checked_ptx(launch, GPUS[arch]))
 
 
@@ -91,5 +92,5 @@ def test_no_scan_is_pipelined_on_blackwell(arch):
 @pytest.mark.parametrize(("arch", "is_pipelined"), [(90, True), (100, False)])
 def test_one_stage_keeps_triton_from_pipelining(arch, is_pipelined):
     pytest.importorskip("triton")
-    for scan in scans(Mamba3Mixer(256, dtype=torch.bfloat16), GPUS[arch]):
+    for scan in scans(Mamba3Mixer(384, dtype=torch.bfloat16), GPUS[arch]):
         assert ("cp.async" in checked_ptx(scan, GPUS[arch])) == is_pipelined

@@ -22,10 +22,10 @@ def planned_bytes(op, *inputs):
     return plan.scratch_bytes + sum(math.prod(o.shape) * o.dtype.itemsize for o in outputs)
 
 
-def peaks(d_model, batch, length, is_mimo):
+def peaks(d_model, batch, length, **options):
     """Of a prefill and of its backward pass, with `projected`, in multiples of the input."""
     pytest.importorskip("triton")
-    mixer = Mamba3Mixer(d_model, is_mimo=is_mimo, device="meta", dtype=torch.bfloat16)
+    mixer = Mamba3Mixer(d_model, **options, device="meta", dtype=torch.bfloat16)
     u = torch.empty(batch, length, d_model, device="meta", dtype=torch.bfloat16)
     projected = mixer.in_proj(u)
     inputs = *mixer._layer(), projected, None, *[None] * 4
@@ -37,10 +37,18 @@ def peaks(d_model, batch, length, is_mimo):
 
 @pytest.mark.parametrize("sizes", [(1024, 1, 4096), (1024, 16, 2048), (2048, 4, 8192)], ids=str)
 def test_mimo_needs_little_more_than_siso(sizes):
-    siso, mimo = peaks(*sizes, False), peaks(*sizes, True)
+    siso, mimo = (peaks(*sizes, is_mimo=is_mimo, is_outproj_norm=True) for is_mimo in (False, True))
     assert max(siso[0], mimo[0]) < 20
     assert siso[1] < 33
     assert mimo[1] < 2 * siso[1]
+
+
+@pytest.mark.parametrize("sizes", [(1024, 4, 2048), (1024, 16, 2048), (2048, 4, 8192)], ids=str)
+def test_hoppers_own_kernels_need_less(sizes):
+    siso, mimo = (peaks(*sizes, is_mimo=is_mimo) for is_mimo in (False, True))
+    assert max(siso[0], mimo[0]) < 11
+    assert siso[1] < 24
+    assert mimo[1] < 2.5 * siso[1]
 
 
 @pytest.fixture
@@ -89,8 +97,10 @@ def test_windows_compile_nothing_new(request):
 
 @pytest.mark.gpu
 @pytest.mark.unsanitized
+@pytest.mark.parametrize("normalizes", [False, True], ids=["Hopper's own", "in windows"])
 @torch.no_grad()
-def test_a_long_mimo_prefill():
-    mixer = make({"d_model": 1024, "is_mimo": True}, "cuda", torch.bfloat16)
+def test_a_long_mimo_prefill(normalizes):
+    config = {"d_model": 1024, "is_mimo": True, "is_outproj_norm": normalizes}
+    mixer = make(config, "cuda", torch.bfloat16)
     u = tokens(mixer, 1, 4099)
-    assert_result(mixer(u), truth(mixer, u))
+    assert_result(mixer(u), truth(mixer, u, mixer.in_proj(u)))

@@ -298,7 +298,8 @@ class Mamba3Mixer(MixerParameters):
     ) -> tuple[Tensor, ...]:
         """What goes into the output projection, and the new cache's tensors."""
         given = _NO_STATE if state is None else state
-        results: tuple[Tensor, ...] = ops.PREFILL(*self._layer(), projected, offsets, *given)
+        run = ops.differentiable_prefill if torch.is_grad_enabled() else ops.PREFILL
+        results: tuple[Tensor, ...] = run(*self._layer(), projected, offsets, *given)
         return results
 
     def _layer(self) -> tuple[Any, ...]:

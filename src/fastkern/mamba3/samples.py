@@ -9,6 +9,8 @@ from fastkern.mamba3.modules import Mamba3Mixer
 from fastkern.runtime.registry import TensorFactory, register
 
 _MAX_SIZES = {"headdim": 128, "d_state": 256, "ngroups": 2, "expand": 2, "mimo_rank": 5, "batch": 2}
+_USUAL_HEADS = {"headdim": 64, "d_state": 128, "dtype": torch.bfloat16}
+"""These have kernels of their own."""
 
 
 def mixer_and_tokens(
@@ -24,6 +26,7 @@ def mixer_and_tokens(
     is_mimo: bool = False,
     is_outproj_norm: bool = False,
     rotates_all: bool = False,
+    dtype: torch.dtype | None = None,
 ) -> tuple[Mamba3Mixer, Tensor]:
     """A mixer with `expand` heads in each group, and its input."""
     mixer = Mamba3Mixer(
@@ -36,12 +39,12 @@ def mixer_and_tokens(
         is_outproj_norm=is_outproj_norm,
         is_mimo=is_mimo,
         mimo_rank=mimo_rank,
-        dtype=make.dtype,
+        dtype=dtype or make.dtype,
     ).requires_grad_(False)
     for parameter in mixer.parameters():
         # Constant initial values would hide swapped axes.
         parameter.mul_(0.5 + torch.rand(parameter.shape, generator=make.generator))
-    return mixer.to(make.device), make.normal(batch, length, mixer.d_model)
+    return mixer.to(make.device), make.normal(batch, length, mixer.d_model).to(dtype)
 
 
 def prefill_twice(mixer: Mamba3Mixer, u: Tensor) -> tuple[Tensor, Tensor]:
@@ -81,11 +84,12 @@ register(
     prefill_gradient,
     name="Mamba3Mixer.forward",
     max_sizes=_MAX_SIZES | {"length": 12, "batch": 1, "ngroups": 1, "d_state": 64},
+    other_sizes=[_USUAL_HEADS | {"expand": 8, "batch": 1, "length": 2}],
 )(prefill_gradient)
 register(
     mixer_and_tokens,
     step_twice,
     name="Mamba3Mixer.step",
     max_sizes=_MAX_SIZES,
-    other_sizes=[{"batch": 5, "expand": 1}],
+    other_sizes=[{"batch": 5, "expand": 1}, _USUAL_HEADS | {"batch": 1, "expand": 1}],
 )(step_twice)

@@ -1,8 +1,8 @@
 // One token of one head, in place. A warp takes eight rows of the state and a lane some rotary
-// pairs of each. The warps share out the keys and queries. terms.py has the same terms.
-constexpr int ROWS = 8, OWN = 2 * PAIRS;
-constexpr float EPSILON = 1e-5f;
-constexpr double TAU = 6.283185307179586;
+// pairs of each. The warps share out the keys and queries.
+#include "step.cuh"
+
+constexpr int ROWS = 8;
 
 using StateVector = Vector<float, VECTOR_WIDTH>;
 
@@ -10,59 +10,6 @@ struct Shared {
   // By lane.
   Vector<float, OWN> last_keys[RANK][32], keys[RANK][32], queries[RANK][32];
   float squares[RANK][WARPS];
-};
-
-// An absent weight is all ones.
-template <class T>
-INLINE float read(const T* first, int index) { return to_float(load(first + index)); }
-INLINE float read(const double* first, int index) { return load(first + index); }
-INLINE float read(const void*, int) { return 1; }
-
-INLINE float softplus(float x) { return max(x, 0.0f) + log1pf(expf(-fabsf(x))); }
-INLINE float sigmoid(float x) { return inverse(1 + expf(-x)); }
-
-// A lane's values are in the order of their columns. Those past the end repeat column 0.
-constexpr int member(int pair, int which) {
-  return IS_MIMO ? which * PAIRS + pair : 2 * pair + which;
-}
-INLINE int pair_at(int i) { return lane_index() * PAIRS + (IS_MIMO ? i % PAIRS : i / 2); }
-INLINE bool exists(int i) { return D_STATE == 64 * PAIRS || pair_at(i) < D_STATE / 2; }
-INLINE int column(int i) {
-  const int found = IS_MIMO ? i / PAIRS * (D_STATE / 2) + pair_at(i) : lane_index() * OWN + i;
-  return exists(i) ? found : 0;
-}
-
-struct Rotation {
-  float angles[PAIRS], cos[PAIRS], sin[PAIRS];
-
-  INLINE Rotation(const float* cached, const Real* angle_rates, float delta) {
-    FOR(p, PAIRS) {
-      const int pair = lane_index() * PAIRS + p, at = min(pair, ANGLES - 1);
-      // In fp64, or each step would add the same rounding of 2π.
-      double turns = read(cached, at) * (1 / TAU) + tanhf(read(angle_rates, at)) * delta * 0.5f;
-      turns = pair < ANGLES ? turns - rint(turns) : 0;
-      angles[p] = (turns < 0 ? turns + 1 : turns) * TAU;
-      cos[p] = fast_cos(float(turns * TAU)), sin[p] = fast_sin(float(turns * TAU));
-    }
-  }
-
-  template <class Norm, class Bias>
-  INLINE Vector<float, OWN> key(const Real* raw, const Norm* norm, const Bias* bias) const {
-    Vector<float, OWN> values;
-    float square = 0;
-    FOR(i, OWN) values[i] = exists(i) ? read(raw, column(i)) : 0, square += values[i] * values[i];
-    const float scale = inverse_sqrt(sum_across<32>(square) * (1.0f / D_STATE) + EPSILON);
-    FOR(i, OWN) {
-      const float value = values[i] * scale * read(norm, column(i)) + read(bias, column(i));
-      values[i] = exists(i) ? value : 0;
-    }
-    FOR(p, PAIRS) {
-      const float first = values[member(p, 0)], second = values[member(p, 1)];
-      values[member(p, 0)] = first * cos[p] - second * sin[p];
-      values[member(p, 1)] = first * sin[p] + second * cos[p];
-    }
-    return values;
-  }
 };
 
 INLINE float of_row(float value, int row) {
@@ -77,13 +24,6 @@ INLINE float sum_rows(float (&parts)[ROWS]) {
     parts[i] = (is_upper ? high : low) + shuffle_xor(is_upper ? low : high, 16 >> level);
   }
   return sum_across<4>(parts[0]);
-}
-
-// Slots are int32 or int64. Reading them by words lets both share the machine code.
-INLINE i64 read_slot(const Arguments& a, i64 sequence) {
-  const i32* words = static_cast<const i32*>(a.slots) + sequence * a.slot_stride;
-  const i32 low = load(words), high = load(words + a.slot_words - 1);
-  return a.slot_words == 1 ? low : i64(u64(u32(high)) << 32 | u32(low));
 }
 
 KERNEL void step(const Arguments a) {
@@ -115,7 +55,7 @@ KERNEL void step(const Arguments a) {
   if (!loads_early) wait_for_predecessor();
   if (HAS_SLOTS) {
     slot = read_slot(a, sequence);
-    if (slot == a.padding_slot || u64(slot) >= u64(a.pool_rows)) {
+    if (!is_live(a, slot)) {
       if (loads_early) wait_for_predecessor();
       if (own_row < HEADDIM && lane_index() % 4 == 0) store_result(0);
       return;
@@ -134,10 +74,7 @@ KERNEL void step(const Arguments a) {
   const float last_x = read(a.v + job * HEADDIM, channel);
   const float delta = softplus(read(token + DT_OFFSET, head) + read(a.dt_bias, head));
   const float raw_rate = read(token + A_OFFSET, head), trap = read(token + TRAP_OFFSET, head);
-  const float rate = SOFTPLUS       ? softplus(raw_rate)
-                     : raw_rate < 0 ? inverse(1 - raw_rate)
-                                    : 1 + raw_rate;
-  const float decay = expf(-delta * (rate < a.A_floor ? a.A_floor : rate));
+  const float decay = decay_of(raw_rate, delta, a.A_floor);
   float x_weights[RANK], gates[RANK];
   FOR(rank, RANK) {
     const float gate = z * per_rank(a.mimo_z, rank);
@@ -150,15 +87,15 @@ KERNEL void step(const Arguments a) {
   ROLLED for (int task = uniform_warp_index(); task < 2 * RANK; task += WARPS) {
     const int rank = task / 2, bias_offset = (head * RANK + rank) * D_STATE;
     const Real* raw = token + (rank * GROUPS + head / (HEADS / GROUPS)) * D_STATE;
-    const Rotation rotation(a.angle + job * ANGLES, token + ANGLE_OFFSET, delta);
+    const Rotation rotation({a.angle + job * ANGLES, token + ANGLE_OFFSET}, delta);
     FOR(p, PAIRS) angles[p] = rotation.angles[p];
     if (task % 2) {
       shared.queries[rank][lane_index()] =
-          rotation.key(raw + C_OFFSET, a.C_norm, a.C_bias + bias_offset);
+          rotation.key({raw + C_OFFSET, a.C_norm, a.C_bias + bias_offset});
     } else {
       FOR(i, OWN) shared.last_keys[rank][lane_index()][i] = read(cached_key(rank), column(i));
       shared.keys[rank][lane_index()] =
-          rotation.key(raw + B_OFFSET, a.B_norm, a.B_bias + bias_offset);
+          rotation.key({raw + B_OFFSET, a.B_norm, a.B_bias + bias_offset});
     }
   }
   // After this, nothing reads the cache.

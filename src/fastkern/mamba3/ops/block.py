@@ -12,9 +12,13 @@ from fastkern.mamba3.planning.arguments import aligned, launch
 from fastkern.mamba3.planning.projection import Matrix, projection
 from fastkern.runtime import checks
 from fastkern.runtime.checks import Output
-from fastkern.runtime.indexing import next_power_of_2
+from fastkern.runtime.indexing import cdiv, next_power_of_2
 from fastkern.runtime.op import Gradient, Op
 from fastkern.runtime.plan import Gpu, Operand, Plan
+
+MAX_GATED_WIDTH = 8192
+"""A program of `GATED_PROJECTION` holds whole rows."""
+_GATED_ROWS, _WARP_COLUMNS = 2, 256
 
 
 def _check_add_norm(
@@ -87,3 +91,58 @@ PROJECT_TOKEN = Op(
     backward=Gradient.NONE,
 )
 """`F.linear` of one token, by the kernel that projects a step's."""
+
+
+def _check_gated(
+    x: Tensor, residual: Tensor, norm: Tensor, weight: Tensor, epsilon: float
+) -> tuple[Output, Output]:
+    normed, total = _check_add_norm(x, residual, norm, epsilon)
+    _check_project(x.new_empty(x.shape, dtype=normed.dtype), weight)
+    checks.check_contiguous("weight", weight)
+    rows, width = weight.shape
+    if rows % 2 or width > MAX_GATED_WIDTH:
+        wanted = f"an even number of rows, of at most {MAX_GATED_WIDTH} columns"
+        raise ValueError(f"weight must have {wanted}, got {tuple(weight.shape)}")
+    return Output((1, 1, rows // 2), weight.dtype, x.device), total
+
+
+def _gated(
+    x: Tensor, residual: Tensor, norm: Tensor, weight: Tensor, epsilon: float
+) -> tuple[Tensor, Tensor]:
+    normed, total = _add_norm(x, residual, norm, epsilon)
+    value, gate = F.linear(normed, weight).chunk(2, -1)
+    return value * F.silu(gate), total
+
+
+def _plan_gated(
+    gpu: Gpu,
+    out: list[Operand],
+    x: Operand,
+    residual: Operand,
+    norm: Operand,
+    weight: Operand,
+    epsilon: float,
+) -> Plan:
+    from fastkern.mamba3.kernels.gated_projection import gated_projection_kernel
+
+    shape = Matrix(weight.shape[0] // 2, weight.shape[1])
+    tile = Matrix(_GATED_ROWS, next_power_of_2(shape.columns))
+    rows = {"sum": out[1], "x": x, "residual": residual, "norm": norm, "weight": weight}
+    values = {f"{name}_ptr": aligned(operand, shape.columns) for name, operand in rows.items()}
+    own = {"out_ptr": out[0].pointer(), "epsilon": epsilon, "SHAPE": shape, "TILE": tile}
+    blocks, warps = cdiv(shape.rows, tile.rows), min(max(tile.columns // _WARP_COLUMNS, 1), 16)
+    return Plan(
+        [launch(gated_projection_kernel, blocks, warps, {**values, **own, "ARCH": gpu.arch})]
+    )
+
+
+GATED_PROJECTION = Op(
+    "mamba3_gated_projection",
+    dict.fromkeys(("x", "residual", "norm", "weight"), "Tensor") | {"epsilon": "float"},
+    _check_gated,
+    _gated,
+    _plan_gated,
+    outputs=2,
+    backward=Gradient.NONE,
+)
+"""`ADD_NORM` of one token, then its projection to values and gates, and `value * silu(gate)`."""

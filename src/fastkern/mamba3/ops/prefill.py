@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from fastkern.mamba3.planning import prefill as planning
 from fastkern.runtime.op import Batch, Gradient, Op
 
 
-class _ContiguousOp(Op):
+class ContiguousOp(Op):
     """Makes its inputs contiguous first: Inductor may pad the rows that it passes."""
 
     def execute(self, out: Tensor | None, *inputs: Any) -> Any:
@@ -36,7 +37,7 @@ _SCHEMA = (
     | dict.fromkeys(State._fields, "Tensor?")
 )
 
-BACKWARD = _ContiguousOp(
+BACKWARD = ContiguousOp(
     "mamba3_prefill_gradients",
     {f"d_out_{name}": "Tensor" for name in PrefillOutputs._fields} | _SCHEMA | {"A_floor": "float"},
     check=lambda *flat: checks.backward(BackwardInputs.unflatten(flat)),
@@ -49,17 +50,22 @@ BACKWARD = _ContiguousOp(
 )
 
 
+def by_input(gradients: Sequence[Tensor], inputs: Sequence[Any]) -> tuple[Tensor | None, ...]:
+    """Puts a backward op's results in the places of a prefill's inputs."""
+    found = dict(zip(DIFFERENTIABLE, gradients, strict=True))
+    named = zip(_SCHEMA, inputs, strict=True)
+    return tuple(None if value is None else found.get(name) for name, value in named)
+
+
 def _input_gradients(*flat: Any) -> tuple[Tensor | None, ...]:
     """Takes the outputs' gradients and the inputs, and returns a gradient for each input."""
     if torch.is_grad_enabled():
         # A higher derivative may follow, so autograd gets them all from the reference.
         return ()
-    found = dict(zip(DIFFERENTIABLE, BACKWARD(*flat), strict=True))
-    inputs = zip(_SCHEMA, flat[len(PrefillOutputs._fields) :], strict=True)
-    return tuple(None if value is None else found.get(name) for name, value in inputs)
+    return by_input(BACKWARD(*flat), flat[len(PrefillOutputs._fields) :])
 
 
-PREFILL = _ContiguousOp(
+PREFILL = ContiguousOp(
     "mamba3_prefill",
     _SCHEMA,
     check=lambda *flat: checks.prefill(PrefillInputs.unflatten(flat)),

@@ -9,11 +9,12 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from fastkern.mamba3.layer import PARAMETERS, BackwardInputs, State
+from fastkern.mamba3.planning import hopper
 from fastkern.mamba3.planning.arguments import (
     Config,
     aligned,
@@ -23,9 +24,13 @@ from fastkern.mamba3.planning.arguments import (
 )
 from fastkern.mamba3.planning.chunks import (
     BLACKWELL,
+    SCALARS,
     AngleStrides,
+    Chunk,
+    GradientParts,
     Scratch,
     Sequences,
+    TermLayout,
     as_arguments,
     coefficient_buffers,
     coefficient_launches,
@@ -36,14 +41,11 @@ from fastkern.runtime.plan import Gpu, Launch, Operand, Plan, Pointer
 _WARPS, _MAX_BLOCK_HEADS = 4, 16
 _MAX_PASS_MEMORY = 6
 """The scratch memory of one pass, in multiples of `projected`'s. One head may need more."""
-_SUM_ROWS, _SUM_COLUMNS = 128, 32
+_SUM_ROWS, _SUM_COLUMNS, _MAX_SCALAR_HEADS = 128, 32, 16
 
 
 @dataclass(frozen=True)
-class Tiling:
-    rows: int
-    """Of a chunk: tokens times ranks."""
-    tokens: int
+class Tiling(Chunk):
     pairs: int
     """How many rotary pairs a program holds at once."""
     parts: int
@@ -114,25 +116,39 @@ def tiling(gpu: Gpu, config: Config, dtype: torch.dtype) -> Tiling:
     )
 
 
-def _buffers(
+def _term_buffers(
+    memory: Scratch, config: Config, batch: Sequences, parts: GradientParts
+) -> dict[str, Pointer]:
+    """What `_last_launches` read, whichever kernels take the chunks."""
+    chunk, terms, heads = parts.chunk, parts.terms, batch.sequences * config.heads
+    jobs = batch.slots(chunk.tokens) * config.heads
+    keys = jobs // parts.block_heads * chunk.rows * 2 * config.pair_block
+    row_terms = jobs * chunk.tokens * terms.ranks
+    counts = {
+        **dict.fromkeys(("d_B", "d_C"), keys),
+        **dict.fromkeys(("d_log_query", "d_log_key"), terms.parts * row_terms),
+        "d_log_own": row_terms,
+        "d_delta": jobs * chunk.tokens,
+        "d_end_angle": heads * config.angles,
+        "d_cached_share": heads,
+        # `turns_kernel` writes it, and nothing reads it.
+        "new_angle": heads * config.angles,
+    }
+    return {name: memory.take(count) for name, count in counts.items()}
+
+
+def _chunk_buffers(
     memory: Scratch, config: Config, tiles: Tiling, batch: Sequences, dtype: torch.dtype
 ) -> dict[str, Pointer]:
-    slots, heads = batch.slots(tiles.tokens), batch.sequences * config.heads
-    jobs, key_count = slots * config.heads, tiles.rows * 2 * config.pair_block
+    slots = batch.slots(tiles.tokens)
+    jobs = slots * config.heads
     angles = jobs * tiles.tokens * config.angle_block
-    row_terms = jobs * tiles.rows
-    operands = dict.fromkeys(("B", "C"), slots * config.groups * key_count)
+    operands = dict.fromkeys(("B", "C"), slots * config.groups * tiles.rows * 2 * config.pair_block)
     for name, count in _pass_buffers(config, tiles.rows).items():
         operands[name] = slots * tiles.pass_heads * count
     sums = {
-        **dict.fromkeys(("d_B", "d_C"), jobs // tiles.block_heads * key_count),
-        **dict.fromkeys(("d_log_query", "d_log_key"), tiles.parts * row_terms),
         **dict.fromkeys(("d_kept", "d_added"), jobs * 2 * config.pair_block),
-        "d_log_own": row_terms,
-        "d_delta": jobs * tiles.tokens,
         **dict.fromkeys(("d_query_angles", "d_key_angles"), angles),
-        "d_end_angle": heads * config.angles,
-        "d_cached_share": heads,
     }
     integers = {"is_used": slots, "angles": angles}
     return {
@@ -140,8 +156,6 @@ def _buffers(
         **{name: memory.take(count) for name, count in sums.items()},
         **{name: memory.take(count, torch.int32) for name, count in integers.items()},
         **coefficient_buffers(memory, config, jobs, tiles.tokens),
-        # `turns_kernel` writes it, and nothing reads it.
-        "new_angle": memory.take(heads * config.angles),
     }
 
 
@@ -166,76 +180,135 @@ def _one_pass(
     ]
 
 
-def _rows_per_slot(config: Config, parameter: str) -> int:
-    """Of the parts of a parameter's gradient."""
-    return config.groups if parameter in ("B_norm", "C_norm") else 1
+def _chunk_launches(config: Config, tiles: Tiling, values: dict[str, Any]) -> list[Launch]:
+    from fastkern.mamba3.kernels.backward import coefficients, norms
+
+    batch, strides = values["batch"], (tiles.tokens * config.angle_block, config.angle_block)
+    slots = batch.slots(tiles.tokens)
+    values = values | {"ROWS": tiles.rows, "ANGLE_STRIDES": AngleStrides(*strides)}
+    launches = coefficient_launches(config, slots * config.heads, tiles.tokens, values)
+    launches.append(launch(norms.norms_kernel, slots * config.groups, 8, values))
+    for first_head in range(0, config.heads, tiles.pass_heads):
+        launches += _one_pass(config, tiles, batch, values | {"first_head": first_head})
+    return [*launches, launch(coefficients.angles_backward_kernel, slots, 4, values)]
 
 
-def _sum(name: str, total: Operand, slots: int, values: dict[str, Any]) -> Launch:
-    from fastkern.mamba3.kernels.backward.sums import sum_kernel
-
-    columns, rows_per_slot = math.prod(total.shape), _rows_per_slot(values["CONFIG"], name)
-    own = {
-        "total_ptr": total.pointer(),
-        "parts_ptr": values[f"partial_{name}_ptr"],
-        "rows": slots * rows_per_slot,
-        "rows_per_slot": rows_per_slot,
-        "columns": columns,
-        "ROWS": _SUM_ROWS,
-        "COLUMNS": _SUM_COLUMNS,
-    }
-    return launch(sum_kernel, cdiv(columns, _SUM_COLUMNS), 8, values | own)
-
-
-def backward(gpu: Gpu, out: Mapping[str, Operand], inputs: BackwardInputs[Operand]) -> Plan:
-    """`out` has the gradients by the names of their inputs."""
+def _last_launches(config: Config, parts: GradientParts, values: dict[str, Any]) -> list[Launch]:
     from fastkern.mamba3.kernels.backward import cache, coefficients, norms
 
-    (d_y, *d_new), (layer, projected, offsets, state) = inputs
-    config, memory = Config.of(layer), Scratch()
-    tiles, batch = tiling(gpu, config, projected.dtype), Sequences.of(projected, offsets, memory)
-    slots = batch.slots(tiles.tokens)
-    jobs, groups = slots * config.heads, slots * config.groups
+    batch, tokens = values["batch"], parts.chunk.tokens
+    slots, heads = batch.slots(tokens), math.gcd(config.heads, _MAX_SCALAR_HEADS)
+    values = values | {
+        "blocks": config.heads // config.groups // parts.block_heads,
+        "HEADS": heads,
+        "TERMS": parts.terms,
+    }
+    warps = min(max(tokens * heads // 128, 1), 8)
+    of_cache = launch(cache.cache_backward_kernel, batch.sequences * config.heads, 8, values)
+    return [
+        *[of_cache] * values["has_state"],
+        launch(norms.norms_backward_kernel, slots * config.groups, 8, values),
+        launch(coefficients.scalars_backward_kernel, slots * config.heads // heads, warps, values),
+    ]
 
-    pointers = parameter_pointers(layer) | _buffers(memory, config, tiles, batch, projected.dtype)
+
+class Parts(NamedTuple):
+    """Of a parameter's gradient, a row each."""
+
+    total_ptr: Pointer
+    parts_ptr: Pointer
+    columns: int
+    rows: int
+    slot_rows: int
+    """This many rows come first, and belong to slots."""
+    rows_per_slot: int
+
+
+def _parameter_parts(
+    memory: Scratch,
+    config: Config,
+    batch: Sequences,
+    parts: GradientParts,
+    totals: Mapping[str, Operand],
+    has_state: bool,
+) -> dict[str, Parts]:
+    slots, found = batch.slots(parts.chunk.tokens), {}
+    for name, total in totals.items():
+        rows_per_slot = config.groups if name in ("B_norm", "C_norm") else 1
+        slot_rows = 0 if name in parts.rows else slots * rows_per_slot
+        # A given cache's update adds a part for each sequence.
+        cache_rows = batch.sequences if name == "mimo_x" and has_state else 0
+        rows, columns = slot_rows + parts.rows.get(name, 0) + cache_rows, math.prod(total.shape)
+        pointers = total.pointer(), memory.take(rows * columns)
+        found[name] = Parts(*pointers, columns, rows, slot_rows, rows_per_slot)
+    return found
+
+
+def _sum(matrices: tuple[Parts, ...], values: dict[str, Any]) -> Launch:
+    from fastkern.mamba3.kernels.backward.sums import sum_kernel
+
+    blocks = sum(cdiv(each.columns, _SUM_COLUMNS) for each in matrices)
+    own = {"matrices": matrices, "ROWS": _SUM_ROWS, "COLUMNS": _SUM_COLUMNS}
+    return launch(sum_kernel, blocks, 8, values | own)
+
+
+def _given_pointers(
+    out: Mapping[str, Operand], inputs: BackwardInputs[Operand]
+) -> dict[str, Pointer | None]:
+    (d_y, *d_new), (layer, projected, _, state) = inputs
+    pointers = parameter_pointers(layer) | {"d_y": aligned(d_y)}
     pointers |= {"projected": aligned(projected), "d_projected": aligned(out["projected"])}
     pointers |= {f"d_new_{name}": each for name, each in state_pointers(State(*d_new)).items()}
-    pointers["d_y"] = aligned(d_y)
     if state is None:
-        pointers |= dict.fromkeys(("ssm", "k", "v", "d_angle", "d_ssm", "d_cached_share"))
-        # It is not read.
-        pointers["angle"] = pointers["new_angle"]
-    else:
-        pointers |= state_pointers(state)
-        pointers |= {f"d_{name}": aligned(out[name]) for name in State._fields}
-    parameters = [name for name in PARAMETERS if getattr(layer, name) is not None]
-    pointers |= dict.fromkeys(f"partial_{name}" for name in PARAMETERS)
-    for name in parameters:
-        count = slots * _rows_per_slot(config, name) * math.prod(out[name].shape)
-        pointers[f"partial_{name}"] = memory.take(count)
+        absent = ("ssm", "k", "v", "d_angle", "d_ssm", "d_k", "d_v", "d_cached_share")
+        # The angle is not read.
+        return pointers | dict.fromkeys(absent) | {"angle": pointers["d_new_angle"]}
+    gradients = {f"d_{name}": aligned(out[name]) for name in State._fields}
+    return pointers | state_pointers(state) | gradients
 
+
+def backward(
+    gpu: Gpu,
+    out: Mapping[str, Operand],
+    inputs: BackwardInputs[Operand],
+    saved: Operand | None = None,
+) -> Plan:
+    """`out` has the gradients by the names of their inputs. `saved` is `hopper.prefill`'s."""
+    layer, projected, offsets, state = inputs.prefill
+    config, memory = Config.of(layer), Scratch()
+    batch, tiles = Sequences.of(projected, offsets, memory), tiling(gpu, config, projected.dtype)
+    is_hopper = hopper.applies(gpu, layer, projected, inputs.gradients.y, out["projected"])
+    if saved is not None and saved.misalignment:
+        saved = None
+    pointers: dict[str, Pointer | None] = dict.fromkeys(f"partial_{name}" for name in PARAMETERS)
+    if is_hopper:
+        parts = hopper.gradient_parts(gpu, config, batch)
+        pointers |= hopper.backward_buffers(memory, config, batch, parts, saved)
+    else:
+        terms = TermLayout(SCALARS, tiles.parts, config.rank_block)
+        parts = GradientParts(tiles, terms, tiles.block_heads, {})
+        pointers |= _chunk_buffers(memory, config, tiles, batch, projected.dtype)
+    pointers |= _term_buffers(memory, config, batch, parts) | _given_pointers(out, inputs)
+
+    totals = {name: out[name] for name in PARAMETERS if getattr(layer, name) is not None}
+    sums = _parameter_parts(memory, config, batch, parts, totals, state is not None)
+    pointers |= {f"partial_{name}": each.parts_ptr for name, each in sums.items()}
     values = as_arguments(pointers) | {
         "A_floor": layer.A_floor,
         "batch": batch,
         "has_state": int(state is not None),
+        "first_cache_row": sums["mimo_x"].rows - batch.sequences if config.is_mimo else 0,
         "CONFIG": config,
-        "TILING": tiles,
-        "ROWS": tiles.rows,
-        "ANGLE_STRIDES": AngleStrides(tiles.tokens * config.angle_block, config.angle_block),
+        "TILING": parts.chunk,
         "ARCH": gpu.arch,
     }
-    launches = coefficient_launches(config, jobs, tiles.tokens, values)
-    launches.append(launch(norms.norms_kernel, groups, 8, values))
-    for first_head in range(0, config.heads, tiles.pass_heads):
-        launches += _one_pass(config, tiles, batch, values | {"first_head": first_head})
-    if state is not None:
-        heads = batch.sequences * config.heads
-        launches.append(launch(cache.cache_backward_kernel, heads, 8, values))
-    launches += [
-        launch(norms.norms_backward_kernel, groups, 8, values),
-        launch(coefficients.angles_backward_kernel, slots, 4, values),
-        launch(coefficients.scalars_backward_kernel, jobs, 1, values),
-    ]
-    sums = [_sum(name, out[name], slots, values) for name in parameters]
-    # An empty batch still has the parameters' gradients, which are zero.
-    return Plan(launches + sums if slots else sums, [], memory.bytes)
+    if not batch.sequences:
+        # An empty batch still has the parameters' gradients, which are zero.
+        launches = []
+    elif is_hopper:
+        launches = hopper.chunk_launches(gpu, config, parts, values, saved is not None)
+        launches += _last_launches(config, parts, values)
+        launches += [] if state is None else [hopper.first_angle_launch(config, values)]
+    else:
+        launches = _chunk_launches(config, tiles, values) + _last_launches(config, parts, values)
+    return Plan([*launches, _sum(tuple(sums.values()), values)], [], memory.bytes)

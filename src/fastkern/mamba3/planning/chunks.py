@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
 from fastkern.mamba3.planning.arguments import Config, launch
 from fastkern.runtime.indexing import cdiv
-from fastkern.runtime.plan import Launch, Operand, Pointer, scratch
+from fastkern.runtime.plan import SCRATCH_SLOT, Launch, Operand, Pointer, scratch
 
 BLACKWELL = 100
-_SCALARS, _LINE_BYTES = 5, 128
+SCALARS, _LINE_BYTES = 5, 128
 
 
 class Sequences(NamedTuple):
@@ -46,6 +47,34 @@ class Sequences(NamedTuple):
         return self.sequences * cdiv(self.length, span)
 
 
+@dataclass(frozen=True)
+class Chunk:
+    rows: int
+    """Tokens times ranks."""
+    tokens: int
+
+
+class TermLayout(NamedTuple):
+    """Of what the gradients of a chunk's scalars are made from."""
+
+    scalars: int
+    """The rows of a chunk's `scalars`."""
+    parts: int
+    """A token's term comes in this many parts, for this many ranks each."""
+    ranks: int
+
+
+class GradientParts(NamedTuple):
+    """How the kernels of the chunks leave their sums to the last ones of a backward pass."""
+
+    chunk: Chunk
+    terms: TermLayout
+    block_heads: int
+    """The gradients of B and C have a part for each block of this many heads."""
+    rows: Mapping[str, int]
+    """The parts of some parameters' gradients. The others have one for each slot."""
+
+
 class AngleStrides(NamedTuple):
     """Of the chunks' angles, in int32s."""
 
@@ -54,13 +83,13 @@ class AngleStrides(NamedTuple):
 
 
 class Scratch:
-    """Hands out a plan's scratch memory, each buffer on a cache line of its own."""
+    """Hands out a plan's scratch memory, or a tensor's bytes, in whole cache lines."""
 
-    def __init__(self) -> None:
-        self.bytes = 0
+    def __init__(self, slot: int = SCRATCH_SLOT) -> None:
+        self.slot, self.bytes = slot, 0
 
     def take(self, count: int, dtype: torch.dtype = torch.float32) -> Pointer:
-        pointer = scratch(dtype, self.bytes)
+        pointer = scratch(dtype, self.bytes)._replace(slot=self.slot)
         self.bytes += _LINE_BYTES * cdiv(max(count, 1) * dtype.itemsize, _LINE_BYTES)
         return pointer
 
@@ -72,7 +101,7 @@ def coefficient_buffers(
     return {
         "turns": memory.take(jobs * config.angle_block, torch.int32),
         "starts": memory.take(jobs * config.angle_block, torch.int32),
-        "scalars": memory.take(jobs * _SCALARS * tokens),
+        "scalars": memory.take(jobs * SCALARS * tokens),
         "decays": memory.take(jobs),
     }
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fastkern.mamba3.layer import PrefillInputs, PrefillOutputs, State
+from fastkern.mamba3.planning import hopper
 from fastkern.mamba3.planning.arguments import (
     Config,
     aligned,
@@ -129,6 +130,8 @@ def _one_window(config: Config, tiles: Chunking, values: dict[str, Any]) -> list
 
 def prefill(gpu: Gpu, out: PrefillOutputs[Operand], inputs: PrefillInputs[Operand]) -> Plan:
     config, dtype, memory = Config.of(inputs.layer), inputs.projected.dtype, Scratch()
+    if hopper.applies(gpu, inputs.layer, inputs.projected, out.y):
+        return hopper.prefill(gpu, out, inputs)
     tiles, new = chunking(gpu, config, dtype), State(out.angle, out.ssm, out.k, out.v)
     batch = Sequences.of(inputs.projected, inputs.cu_seqlens, memory)
     batch = _in_windows(config, tiles, batch, inputs.projected, new)

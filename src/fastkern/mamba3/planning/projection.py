@@ -12,7 +12,7 @@ from fastkern.runtime.plan import Gpu, Launch, Operand, Pointer, Wide
 _MAX_SINGLE_TOKENS, _SMALL_BATCH, MAX_BATCH = 4, 16, 64
 BATCH_CLASSES = (_MAX_SINGLE_TOKENS, _SMALL_BATCH, MAX_BATCH)
 """The largest batch of each variant. Beyond the last, the GPU's time hides cuBLAS's launches."""
-_WARPS, _MAX_STAGES, _MIN_DOT_SIZE = 4, 6, 16
+_WARPS, _MAX_STAGES, _MIN_DOT_SIZE, _MAX_ROWS = 4, 6, 16, 64
 
 
 class Matrix(NamedTuple):
@@ -22,15 +22,34 @@ class Matrix(NamedTuple):
     columns: int
 
 
-def _batch_tile(gpu: Gpu, shape: Matrix, tokens: int, itemsize: int, is_vectorized: bool) -> Matrix:
-    """Every program reads all tokens, so it takes the most rows that leave few SMs idle."""
-    rows = 64
-    while rows > _MIN_DOT_SIZE and cdiv(shape.rows, rows) < 0.9 * gpu.multiprocessors:
+def _token_tile(gpu: Gpu, shape: Matrix, itemsize: int) -> tuple[Matrix, int]:
+    """With its warps. Weights that come from memory need more loads in flight than those in L2."""
+    is_large = math.prod(shape) * itemsize > gpu.l2_bytes / 4
+    columns, warps = (4096, 2 * _WARPS) if is_large else (2048, _WARPS)
+    return Matrix(4, min(next_power_of_2(shape.columns), columns)), warps
+
+
+def _is_one_wave(gpu: Gpu, shape: Matrix, tokens: int) -> bool:
+    """Whether each program gets a multiprocessor to itself, and so all its shared memory."""
+    return tokens == MAX_BATCH and cdiv(shape.rows, _MAX_ROWS) <= gpu.multiprocessors
+
+
+def _batch_tile(
+    gpu: Gpu, shape: Matrix, tokens: int, itemsize: int, is_vectorized: bool
+) -> tuple[Matrix, int]:
+    """With its stages. Every program reads all tokens, so there are only enough to fill the GPU."""
+    is_one_wave = is_vectorized and _is_one_wave(gpu, shape, tokens)
+    # Otherwise two programs fit an SM, so that a few more programs than SMs need no second wave.
+    share, programs = (1, 0.5) if is_one_wave else (2, 0.9)
+    rows = _MAX_ROWS
+    while rows > _MIN_DOT_SIZE and cdiv(shape.rows, rows) <= programs * gpu.multiprocessors:
         rows //= 2
     # Unaligned or strided tiles pass through registers.
-    stage_bytes = 3 * 2**13 if is_vectorized else 2**13
+    stage_bytes = 6 * 2**13 // share if is_vectorized else 2**13
     fitting = next_power_of_2(stage_bytes // (itemsize * (tokens + rows)) + 1) // 2
-    return Matrix(rows, max(min(fitting, next_power_of_2(shape.columns)), _MIN_DOT_SIZE))
+    columns = max(min(fitting, next_power_of_2(shape.columns)), _MIN_DOT_SIZE)
+    stages = gpu.shared_bytes // (share * itemsize * (tokens + rows) * columns)
+    return Matrix(rows, columns), min(stages, _MAX_STAGES)
 
 
 def projection(
@@ -58,16 +77,13 @@ def projection(
         "ARCH": gpu.arch,
     }
     if batch <= _MAX_SINGLE_TOKENS:
-        tile = Matrix(4, min(next_power_of_2(shape.columns), 2048))
+        tile, warps = _token_tile(gpu, shape, itemsize)
         blocks = batch * cdiv(shape.rows, tile.rows)
-        return launch(project_kernel, blocks, _WARPS, values | {"TILE": tile})
+        return launch(project_kernel, blocks, warps, values | {"TILE": tile})
 
     tokens = _SMALL_BATCH if batch <= _SMALL_BATCH and is_dense else MAX_BATCH
     is_vectorized = vector_width * itemsize == 16 and weight.max_vector_width() == vector_width
-    tile = _batch_tile(gpu, shape, tokens, itemsize, is_vectorized)
-    # Two programs fit an SM, so that a few more programs than SMs need no second wave.
-    stage_bytes = itemsize * (tokens + tile.rows) * tile.columns
-    stages = min(gpu.shared_bytes // (2 * stage_bytes), _MAX_STAGES)
+    tile, stages = _batch_tile(gpu, shape, tokens, itemsize, is_vectorized)
     blocks = cdiv(batch, tokens) * cdiv(shape.rows, tile.rows)
     constants = {"TILE": tile, "TOKENS": tokens, "STAGES": stages}
     return launch(project_batch_kernel, blocks, _WARPS, values | constants)

@@ -6,7 +6,9 @@ import math
 from functools import partial
 from pathlib import Path
 
-from fastkern.mamba3.layer import Sizes, StepInputs
+import torch
+
+from fastkern.mamba3.layer import Sizes, State, StepInputs
 from fastkern.mamba3.planning.arguments import (
     Config,
     aligned,
@@ -18,7 +20,7 @@ from fastkern.mamba3.planning.slots import slot_arguments
 from fastkern.runtime.indexing import cdiv
 from fastkern.runtime.plan import Gpu, Launch, Operand, Plan, Pointer, scratch
 
-_STEP_KERNEL, _STEP_ROWS = Path(__file__).parents[1] / "kernels" / "step.cu", 8
+_KERNELS, _STEP_ROWS = Path(__file__).parents[1] / "kernels", 8
 
 
 def streams(gpu: Gpu, batch: int, sizes: Sizes) -> bool:
@@ -29,6 +31,16 @@ def streams(gpu: Gpu, batch: int, sizes: Sizes) -> bool:
 def step_blocks(config: Config) -> int:
     """More blocks keep more of a streaming state in flight, but leave each fewer registers."""
     return 1 if config.headdim > 64 or config.d_state > 128 or config.rank > 4 else 3
+
+
+def _takes_tensor_cores(config: Config, dtype: torch.dtype, state: State[Operand]) -> bool:
+    """One rank has too little arithmetic to gain by them."""
+    return (
+        (config.headdim, config.d_state, config.normalizes) == (64, 128, False)
+        and 2 <= config.rank <= 4
+        and dtype == state.k.dtype == torch.bfloat16
+        and state.ssm.alignment() == 4
+    )
 
 
 def _update(
@@ -61,10 +73,12 @@ def _update(
         "HAS_SLOTS": inputs.slots is not None,
     }
     grid = inputs.token.shape[0] * config.heads, 1, 1
-    shared_bytes = 4 * config.rank * (3 * 64 * pairs + warps) + 32
+    kernel, shared_bytes = "step.cu", 4 * config.rank * (3 * 64 * pairs + warps) + 32
+    if _takes_tensor_cores(config, out.dtype, inputs.state):
+        kernel, warps, shared_bytes = "tensor_step.cu", 4, 1104 * config.rank
     min_blocks_per_sm = step_blocks(config) if is_streaming else 1
     return Launch(
-        _STEP_KERNEL,
+        _KERNELS / kernel,
         grid,
         warps,
         arguments,

@@ -12,7 +12,12 @@ from transformers.generation import GenerationMode
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 from transformers.utils import can_return_tuple
 
-from fastkern.integrations.transformers.mamba3.blocks import Mamba3Block, add_norm, make_norm
+from fastkern.integrations.transformers.mamba3.blocks import (
+    Mamba3Block,
+    add_norm,
+    make_norm,
+    project,
+)
 from fastkern.integrations.transformers.mamba3.cache import Mamba3ModelCache
 from fastkern.integrations.transformers.mamba3.configuration import Mamba3Config
 from fastkern.integrations.transformers.mamba3.packing import find_packing, real_tokens
@@ -230,7 +235,7 @@ class Mamba3ForCausalLM(_Mamba3PreTrainedModel, GenerationMixin):
             return_dict=True,
         )
         kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
-        logits, loss = self.lm_head(outputs.last_hidden_state[:, kept]), None
+        logits, loss = project(self.lm_head, outputs.last_hidden_state[:, kept]), None
         if labels is not None:
             loss = self.loss_function(logits, labels, self.config.vocab_size, **kwargs)
         return CausalLMOutputWithPast(

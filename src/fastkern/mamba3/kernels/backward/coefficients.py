@@ -5,7 +5,8 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from fastkern.mamba3.kernels import terms
-from fastkern.mamba3.kernels.coefficients import LATER, MAX_DECAY, OWN, SCALARS
+from fastkern.mamba3.kernels.backward import tiles
+from fastkern.mamba3.kernels.coefficients import LATER, MAX_DECAY, OWN
 from fastkern.mamba3.kernels.sequences import locate_chunk, sequence_bounds
 from fastkern.runtime.device_functions import release_successor, wait_for_predecessor
 
@@ -70,20 +71,52 @@ def angles_backward_kernel(
 
 
 @triton.jit
+def rates_backward_kernel(
+    d_projected_ptr: tl.tensor,
+    d_rates_ptr: tl.tensor,
+    projected_ptr: tl.tensor,
+    batch: tl.tuple,
+    parts: tl.int32,
+    CONFIG: tl.constexpr,
+    TILING: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    """The end of `angles_backward_kernel`, given the rates' gradient in `parts` for each chunk."""
+    TOKENS: tl.constexpr = TILING.tokens
+    slot, token = tl.program_id(0), tl.arange(0, TOKENS)[:, None]
+    pair = tl.arange(0, CONFIG.angle_block)[None, :]
+    wait_for_predecessor(ARCH)
+    release_successor(ARCH)
+    _, first, left = locate_chunk(batch, slot, TOKENS)
+    if left <= 0:
+        return
+    in_rates = (first + token) * CONFIG.width + CONFIG.angle_offset + pair
+    has_rate = (pair < CONFIG.angles) & (token < left)
+    rate = libdevice.tanh(terms.load_fp32(projected_ptr + in_rates, has_rate))
+    d_rate = tl.full((TOKENS, CONFIG.angle_block), 0, tl.float32)
+    for part in range(parts):
+        index = slot.to(tl.int64) * parts + part
+        d_rate += tl.load(tiles.tile(d_rates_ptr, index, TOKENS, CONFIG.angle_block))
+    tl.store(d_projected_ptr + in_rates, d_rate * (1 - rate * rate), has_rate)
+
+
+@triton.jit
 def _token_sums(
     rows_ptr: tl.tensor,
     job: tl.tensor,
     position: tl.tensor,
     exists: tl.tensor,
     PARTS: tl.constexpr,
-    CONFIG: tl.constexpr,
-    TILING: tl.constexpr,
+    TERMS: tl.constexpr,
 ) -> tl.tensor:
     """Sums a value that is stored for each part of the pairs and each row."""
-    column = tl.arange(0, PARTS * CONFIG.rank_block)[None, :]
-    in_job = column // CONFIG.rank_block * TILING.rows + column % CONFIG.rank_block
-    place = job * (PARTS * TILING.rows) + position * CONFIG.rank_block
-    return tl.sum(terms.load_fp32(rows_ptr + place[:, None] + in_job, exists[:, None]), 1)
+    TOKENS: tl.constexpr = position.shape[0]
+    rows_ptr += (job * (PARTS * TOKENS) + position) * TERMS.ranks
+    total = terms.load_fp32(rows_ptr, exists)
+    for each in range(1, PARTS * TERMS.ranks):
+        place = each // TERMS.ranks * (TOKENS * TERMS.ranks) + each % TERMS.ranks
+        total += terms.load_fp32(rows_ptr + place, exists)
+    return total
 
 
 @triton.jit
@@ -94,15 +127,15 @@ def _weight_gradients(
     job: tl.tensor,
     position: tl.tensor,
     exists: tl.tensor,
-    CONFIG: tl.constexpr,
-    TILING: tl.constexpr,
+    TERMS: tl.constexpr,
 ) -> tl.tuple:
     """Those of the weights of a token's update for itself and for later tokens."""
-    d_log_own = _token_sums(d_log_own_ptr, job, position, exists, 1, CONFIG, TILING)
-    d_log_key = _token_sums(d_log_key_ptr, job, position, exists, TILING.parts, CONFIG, TILING)
-    scalars_ptr += job * SCALARS * TILING.tokens + position
-    own = terms.load_fp32(scalars_ptr + OWN * TILING.tokens, exists)
-    later = terms.load_fp32(scalars_ptr + LATER * TILING.tokens, exists)
+    TOKENS: tl.constexpr = position.shape[0]
+    d_log_own = _token_sums(d_log_own_ptr, job, position, exists, 1, TERMS)
+    d_log_key = _token_sums(d_log_key_ptr, job, position, exists, TERMS.parts, TERMS)
+    scalars_ptr += job * TERMS.scalars * TOKENS + position
+    own = terms.load_fp32(scalars_ptr + OWN * TOKENS, exists)
+    later = terms.load_fp32(scalars_ptr + LATER * TOKENS, exists)
     # Where a weight has underflowed, so has its own derivative.
     d_own = tl.where(own == 0, 0.0, d_log_own / own)
     return d_own, tl.where(later == 0, 0.0, (d_log_key - d_log_own) / later)
@@ -115,17 +148,19 @@ def _decay_gradient(
     d_kept_ptr: tl.tensor,
     d_added_ptr: tl.tensor,
     job: tl.tensor,
+    position: tl.tensor,
     exists: tl.tensor,
     CONFIG: tl.constexpr,
-    TILING: tl.constexpr,
+    TERMS: tl.constexpr,
 ) -> tl.tensor:
-    """That of each token's Δ times its rate."""
-    position = tl.arange(0, TILING.tokens)
-    keys = _token_sums(d_log_key_ptr, job, position, exists, TILING.parts, CONFIG, TILING)
-    queries = _token_sums(d_log_query_ptr, job, position, exists, TILING.parts, CONFIG, TILING)
-    along = 2 * job * CONFIG.pair_block + tl.arange(0, CONFIG.pair_block)
-    state = tl.sum(tl.load(d_kept_ptr + along) + tl.load(d_added_ptr + along))
-    return _sums_to_end(keys - queries) - state
+    """That of each token's Δ times its rate. Without `d_kept`, the last query has the state's."""
+    keys = _token_sums(d_log_key_ptr, job, position, exists, TERMS.parts, TERMS)
+    queries = _token_sums(d_log_query_ptr, job, position, exists, TERMS.parts, TERMS)
+    d_decay = _sums_to_end(keys - queries)
+    if d_kept_ptr is not None:
+        along = 2 * job * CONFIG.pair_block + tl.arange(0, CONFIG.pair_block)[:, None]
+        d_decay -= tl.sum(tl.load(d_kept_ptr + along) + tl.load(d_added_ptr + along), 0)[None, :]
+    return d_decay
 
 
 @triton.jit
@@ -151,12 +186,16 @@ def scalars_backward_kernel(
     batch: tl.tuple,
     CONFIG: tl.constexpr,
     TILING: tl.constexpr,
+    TERMS: tl.constexpr,
+    HEADS: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    """One chunk of one head: the gradients of dt, a and trap."""
+    """One chunk of some heads, a column each: the gradients of dt, a and trap."""
     TOKENS: tl.constexpr = TILING.tokens
-    job, position = tl.program_id(0).to(tl.int64), tl.arange(0, TOKENS)
-    slot, head = tl.program_id(0) // CONFIG.heads, tl.program_id(0) % CONFIG.heads
+    BLOCKS: tl.constexpr = CONFIG.heads // HEADS
+    slot, position = tl.program_id(0) // BLOCKS, tl.arange(0, TOKENS)[:, None]
+    head = tl.program_id(0) % BLOCKS * HEADS + tl.arange(0, HEADS)[None, :]
+    job = slot.to(tl.int64) * CONFIG.heads + head
     wait_for_predecessor(ARCH)
     release_successor(ARCH)
     sequence, first, left = locate_chunk(batch, slot, TOKENS)
@@ -167,7 +206,7 @@ def scalars_backward_kernel(
 
     # A step's two shares: one weighs this token's update, and the other the last token's.
     d_own, d_later = _weight_gradients(
-        d_log_own_ptr, d_log_key_ptr, scalars_ptr, job, position, exists, CONFIG, TILING
+        d_log_own_ptr, d_log_key_ptr, scalars_ptr, job, position, exists, TERMS
     )
     d_own += d_later
     _, d_previous = _weight_gradients(
@@ -177,8 +216,7 @@ def scalars_backward_kernel(
         tl.where(position == 0, job - CONFIG.heads, job),
         (position + TOKENS - 1) % TOKENS,
         exists & ~is_first,
-        CONFIG,
-        TILING,
+        TERMS,
     )
     if d_cached_share_ptr is not None:
         d_cached = tl.load(d_cached_share_ptr + sequence.to(tl.int64) * CONFIG.heads + head)
@@ -193,7 +231,15 @@ def scalars_backward_kernel(
 
     rate = terms.decay_rate(token_ptr, A_floor, head, exists, CONFIG)
     d_decay = _decay_gradient(
-        d_log_query_ptr, d_log_key_ptr, d_kept_ptr, d_added_ptr, job, exists, CONFIG, TILING
+        d_log_query_ptr,
+        d_log_key_ptr,
+        d_kept_ptr,
+        d_added_ptr,
+        job,
+        position,
+        exists,
+        CONFIG,
+        TERMS,
     )
     d_decay = tl.where(delta * rate > MAX_DECAY, 0.0, d_decay)
     raw = terms.load_fp32(token_ptr + CONFIG.a_offset + head, exists)
@@ -207,4 +253,4 @@ def scalars_backward_kernel(
     dt += tl.load(dt_bias_ptr + head).to(tl.float32)
     d_dt = tl.where(exists, d_delta * _sigmoid(dt), 0.0)
     tl.store(d_token_ptr + CONFIG.dt_offset, d_dt, exists)
-    tl.store(partial_dt_bias_ptr + job, tl.sum(d_dt))
+    tl.store(partial_dt_bias_ptr + job, tl.sum(d_dt, 0)[None, :])

@@ -76,16 +76,16 @@ def _normalize_backward(
     row_ptr: tl.tensor,
     norm_ptr: tl.tensor,
     exists: tl.tensor,
+    blocks: tl.tensor,
     CONFIG: tl.constexpr,
     TILING: tl.constexpr,
 ) -> None:
-    BLOCKS: tl.constexpr = CONFIG.heads // CONFIG.groups // TILING.block_heads
     index, pair = tl.program_id(0).to(tl.int64), tl.arange(0, CONFIG.pair_block)[None, :]
     d_first = tl.full((TILING.rows, CONFIG.pair_block), 0, tl.float32)
     d_second = tl.full((TILING.rows, CONFIG.pair_block), 0, tl.float32)
-    for block in range(BLOCKS):
+    for block in range(blocks):
         part = tiles.load_pair_tile(
-            d_normalized_ptr, index * BLOCKS + block, pair, TILING.rows, CONFIG
+            d_normalized_ptr, index * blocks + block, pair, TILING.rows, CONFIG
         )
         d_first, d_second = d_first + part[0], d_second + part[1]
 
@@ -110,11 +110,12 @@ def norms_backward_kernel(
     B_norm_ptr: tl.tensor,
     C_norm_ptr: tl.tensor,
     batch: tl.tuple,
+    blocks: tl.int32,
     CONFIG: tl.constexpr,
     TILING: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    """One chunk of one group. `d_B` and `d_C` have a part for each block of its heads."""
+    """One chunk of one group. `d_B` and `d_C` have a part for each of `blocks` of its heads."""
     slot, group = tl.program_id(0) // CONFIG.groups, tl.program_id(0) % CONFIG.groups
     wait_for_predecessor(ARCH)
     release_successor(ARCH)
@@ -130,6 +131,7 @@ def norms_backward_kernel(
         projected_ptr + in_B,
         B_norm_ptr,
         exists,
+        blocks,
         CONFIG,
         TILING,
     )
@@ -140,6 +142,7 @@ def norms_backward_kernel(
         projected_ptr + in_C,
         C_norm_ptr,
         exists,
+        blocks,
         CONFIG,
         TILING,
     )
