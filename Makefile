@@ -76,9 +76,11 @@ lint-workflows:
 
 # Without the caching allocator, an access just past a tensor is past its allocation too.
 # PyTorch's own kernels, whose names are mangled, are left unchecked to save time.
-# With host backtraces, the sanitizer hangs on a threaded program even without fastkern.
+# With host backtraces, or when it follows child processes, the sanitizer hangs on a threaded program
+# even without fastkern. The API errors are cuda-bindings' probes for functions, at import.
 sanitize: $(VENV)/.has-test
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
+		--target-processes application-only --launch-timeout 0 --report-api-errors no \
 		--show-backtrace device --kernel-name-exclude kns=_Z \
 		$(RUN) pytest -m 'gpu and not unsanitized' $(PYTEST_ARGS)
 

@@ -74,7 +74,7 @@ def test_a_layer_follows_what_is_loaded(assign):
 
 def test_an_older_pickle_finds_its_kernel():
     layer = grid_layer()
-    del layer.is_on_grid
+    del layer._kind, layer.is_on_grid
     assert pickle.loads(pickle.dumps(layer)).is_on_grid
 
 
