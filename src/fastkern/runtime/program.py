@@ -94,7 +94,7 @@ def _compile_side_by_side(launches: Sequence[Launch], arch: int) -> None:
     units = {(cuda_source.translation_unit(each, arch), each.kernel) for each in in_cuda_cpp}
     if len(new := units - _compiled) > 1:
         with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MAX_COMPILERS)) as pool:
-            list(pool.map(lambda unit: nvrtc.cubin(*unit, arch), new))
+            list(pool.map(lambda unit: nvrtc.cubin(unit[0], unit[1], arch), new))
     _compiled.update(new)
 
 

@@ -118,7 +118,10 @@ def _warpgroup_product(
             grid=(blocks, 1, 1),
             warps=tile.warps,
             arguments=own
-            | {"tiles": tile.count(own["rows"], tokens), "token_tiles": cdiv(tokens, tile.tokens)},
+            | {
+                "tiles": tile.count_for(own["rows"], tokens),
+                "token_tiles": cdiv(tokens, tile.tokens),
+            },
             constants=constants,
             shared_bytes=tile.shared_bytes(shape.stages),
             cluster=tile.cluster,
@@ -184,8 +187,9 @@ def grid_linear(
 def sibling_linear(
     gpu: Gpu, outs: Sequence[Operand], x: Operand, signs: Operand, *layers: Any
 ) -> Plan:
-    products = [
-        Product(out, x, Weight(*layers[5 * i : 5 * i + 4], signs), layers[5 * i + 4])
-        for i, out in enumerate(outs)
-    ]
+    products = []
+    for i, out in enumerate(outs):
+        codebooks, indices, scales, row_scales, bias = layers[5 * i : 5 * i + 5]
+        weight = Weight(codebooks, indices, scales, row_scales, signs)
+        products.append(Product(out, x, weight, bias))
     return _plan(gpu, products)

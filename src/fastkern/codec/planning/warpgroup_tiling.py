@@ -67,7 +67,7 @@ class Tile(NamedTuple):
         rotated = cdiv(tokens, self.tokens) * self.tokens * (2 * STEP * shape.steps + 4)
         return rotated + partial_bytes(self.splits, tokens, sum(shape.rows))
 
-    def count(self, rows: int, tokens: int) -> int:
+    def count_for(self, rows: int, tokens: int) -> int:
         return cdiv(rows, 64 * self.row_groups) * cdiv(tokens, self.tokens)
 
     def turns(self, gpu: Gpu, shape: Shape, tokens: int) -> int:
@@ -75,14 +75,14 @@ class Tile(NamedTuple):
         # Larger clusters do not pack evenly: an H100 holds 30 of four blocks.
         usable = gpu.multiprocessors if self.cluster <= 2 else gpu.multiprocessors * 10 // 11
         workers = max(usable // (self.cluster * self.splits), len(shape.rows))
-        counts = [self.count(rows, tokens) for rows in shape.rows]
+        counts = [self.count_for(rows, tokens) for rows in shape.rows]
         candidates = itertools.count(cdiv(sum(counts), workers))
         return next(n for n in candidates if sum(cdiv(count, n) for count in counts) <= workers)
 
     def blocks(self, gpu: Gpu, shape: Shape, tokens: int) -> list[int]:
         """For each weight. A block takes several tiles in turn, unless it adds up parts."""
         turns = self.turns(gpu, shape, tokens) if self.parts == 1 else 1
-        clusters = (cdiv(self.count(rows, tokens), turns) for rows in shape.rows)
+        clusters = (cdiv(self.count_for(rows, tokens), turns) for rows in shape.rows)
         return [count * self.splits * self.cluster for count in clusters]
 
 
