@@ -92,7 +92,7 @@ def planted_faults(clone: Clone, chosen: list[Fault], bench: str) -> Iterator[Ou
         named = [row for row in own if row["fault"].startswith(fault.verdict)]
         detail = "{op}: {fault}{remark}".format(**(named or own)[0]) if own else "not seen"
         yield Outcome(fault.name, bool(named), detail)
-    harmed = {op for fault in chosen for op in (fault.op, fault.also_harms)}
+    harmed = {op for fault in chosen for op in (fault.op, *fault.also_harms)}
     yield _false_alarms("false alarms beside the faults", report, harmed)
 
 

@@ -20,7 +20,7 @@ class Fault(NamedTuple):
     addition: str
     """It goes before the anchor, or without one at the end."""
     needs_gpu: bool = False
-    also_harms: str = ""
+    also_harms: tuple[str, ...] = ()
 
     def plant(self, root: Path) -> None:
         path = root / "src" / "fastkern" / self.file
@@ -96,7 +96,7 @@ def every_fault() -> list[Fault]:
             "  double rows = a.rows;\n",
             _DAWDLE,
             needs_gpu=True,
-            also_harms="pruning.prune_visual_tokens",
+            also_harms=("pruning.prune_visual_tokens",),
         ),
         Fault(
             "1 µs more on the host",
@@ -155,5 +155,15 @@ def every_fault() -> list[Fault]:
             "mamba3/planning/step.py",
             "    return Launch(\n        _STEP_KERNEL",
             "    min_blocks_per_sm = 8\n",
+            also_harms=("mamba3.decode_slots", "models.mamba3_decode"),
+        ),
+        Fault(
+            "only a whole model slower",
+            "models.wan21_decode",
+            "wall",
+            "integrations/diffusers/patch.py",
+            "",
+            _THRICE.format("_decode"),
+            also_harms=("models.wan22_decode",),
         ),
     ]

@@ -18,6 +18,7 @@ from tests.history.standin import rows
 
 # Each harmed op, and others of the same kernels and families beside it.
 SERIES = r"(activation|layout|codec)\.Simulated.*(fp16|bf16|decode.*2bit|fwht)|Sm90.*1x1 SISO"
+SERIES += r"|vae\.Cpu"
 
 
 @pytest.mark.slow
@@ -28,8 +29,8 @@ def test_every_fault_is_named_and_nothing_else(tmp_path):
     table = project.make("drill", f"DRILL_ARGS=--comparisons 1 --bench '{SERIES}'")
     assert [row[0] for row in rows(table) if row[1] == "yes"] == [
         *("an extra rounding", "a wrong last element", "NaN", "a crash", "a deleted op"),
-        *("a new spill", "false alarms beside the faults", "false alarms, identical code 1"),
-        "asv find: a wrong last element",
+        *("a new spill", "only a whole model slower", "false alarms beside the faults"),
+        *("false alarms, identical code 1", "asv find: a wrong last element"),
     ]
     assert (project.git("rev-parse", "HEAD"), project.git("status", "--porcelain")) == (head, "")
 
