@@ -91,5 +91,8 @@ register(
     step_twice,
     name="Mamba3Mixer.step",
     max_sizes=_MAX_SIZES,
-    other_sizes=[{"batch": 5, "expand": 1}, _USUAL_HEADS | {"batch": 1, "expand": 1}],
+    other_sizes=[
+        {"batch": 5, "expand": 1},
+        _USUAL_HEADS | {"batch": 1, "expand": 1, "is_mimo": True},
+    ],
 )(step_twice)

@@ -60,9 +60,6 @@ INLINE void start_square_product(float (&sums)[32], Words<4> a, u64 b) {
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(B_TRANSPOSED)));
 }
 
-// Keeps the compiler from moving what makes or uses a word past this place.
-INLINE void pin(u32& word) { asm volatile("" : "+r"(word)::"memory"); }
-
 INLINE u32 add_bfloats(u32 a, u32 b) {
   asm("add.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;
