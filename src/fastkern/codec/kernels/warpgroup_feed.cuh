@@ -83,9 +83,12 @@ struct IndexQueue {
     const u32* own = from + Tables::stage(i) * packed.stage_words + half * packed.row_words;
     FOR(part, 4 / COPY_WORDS) {
       using Part = Words<COPY_WORDS>;
-      start_copy_if(half < rows && part * COPY_WORDS < words,
-                    reinterpret_cast<Part*>(&oldest(half, i)) + part,
-                    reinterpret_cast<const Part*>(own) + part);
+      const bool exists = half < rows && part * COPY_WORDS < words;
+      const auto to = reinterpret_cast<Part*>(&oldest(half, i)) + part;
+      // The first fetches the whole line into L2, where the next column group finds its half.
+      if constexpr (COLUMN_GROUPS > 1 && COPY_WORDS == 4)
+        start_copy_or_clear(&oldest(half, i), reinterpret_cast<const Words<4>*>(own), exists);
+      else start_copy_if(exists, to, reinterpret_cast<const Part*>(own) + part);
     }
     if (piece < PIECES - 1) return;
     commit_copies();

@@ -92,17 +92,18 @@ def _groups(tokens: int) -> list[tuple[int, int]]:
     return [groups for groups, (low, high) in limits.items() if low <= tokens <= high]
 
 
-def _with_rings(gpu: Gpu, stages: int, *sizes: int) -> Tile:
+def _with_rings(gpu: Gpu, shape: Shape, *sizes: int) -> Tile:
     """Long copies cost fewer barriers, and small rings leave room for the rotation's blocks."""
     tokens, row_groups, column_groups, cluster, splits = sizes
-    index_depth = 2 if tokens <= 16 and row_groups * column_groups == 2 else 1
+    is_long = shape.steps > 2 * column_groups * cluster * splits
+    index_depth = 2 if tokens <= 16 and row_groups * column_groups == 2 and is_long else 1
     longest = min((64 if tokens <= 16 else 256) // tokens, 8)
     rings = [(n, 3 if n * tokens > 64 else 5) for n in (8, 4, 2) if n <= longest]
     tiles = (
         Tile(tokens, row_groups, column_groups, cluster, splits, index_depth, *ring)
         for ring in (*rings, (1, 4))
     )
-    return next(tile for tile in tiles if tile.shared_bytes(stages) <= gpu.shared_bytes)
+    return next(tile for tile in tiles if tile.shared_bytes(shape.stages) <= gpu.shared_bytes)
 
 
 def _tiles(gpu: Gpu, shape: Shape) -> Iterator[Tile]:
@@ -110,7 +111,7 @@ def _tiles(gpu: Gpu, shape: Shape) -> Iterator[Tile]:
         for groups in _groups(tokens):
             ranges = cluster * splits
             if ranges <= shape.steps and (groups[0] < 4 or ranges == 1):
-                yield _with_rings(gpu, shape.stages, tokens, *groups, cluster, splits)
+                yield _with_rings(gpu, shape, tokens, *groups, cluster, splits)
 
 
 def nanoseconds(gpu: Gpu, shape: Shape, tokens: int, tile: Tile) -> float:
