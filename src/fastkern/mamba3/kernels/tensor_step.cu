@@ -1,5 +1,5 @@
 // step.cu on tensor cores, for bf16 heads of 64 channels and 128 columns. Without them, MIMO's
-// arithmetic takes more than half as long as the state's way through memory, and does not hide.
+// arithmetic does not hide behind the state's way through memory.
 //
 // Warp w makes the key and query of rank w, and has 16 rows of the state. Lane 4g + t has rows g
 // and g + 8, four of every 16 columns, and the terms of rank t.

@@ -18,7 +18,7 @@ from fastkern.runtime.plan import Gpu, Operand, Plan
 
 MAX_GATED_WIDTH = 8192
 """A program of `GATED_PROJECTION` holds whole rows."""
-_GATED_ROWS, _WARP_COLUMNS = 2, 256
+_GATED_ROWS, _WARP_COLUMNS = 4, 256
 
 
 def _check_add_norm(

@@ -36,7 +36,7 @@ _WARPS_AND_BLOCKS = {
     "chunk_states": (4, 3),
     "chunk_gradients": (8, 1),
 }
-"""Of a block, and on a multiprocessor."""
+"""A block's warps, and how many blocks a multiprocessor must have the registers for."""
 _CHUNK_OVERHEAD = 1.5
 """Of a chunk in `chunk_gradients`, in the time of one head."""
 
@@ -69,7 +69,8 @@ def _shared_bytes(name: str, config: Config) -> int:
     return {
         "chunk_terms": 64 * 33 * 8,
         "chunk_scan": 9 * _TILE_BYTES + 2 * (2 * token_tile + scalars) + 1024 * config.rank,
-        "chunk_states": 2 * (2 * _TILE_BYTES + 2 * token_tile + scalars),
+        # More than it needs, to leave two blocks on an SM: a third slows SISO's last wave.
+        "chunk_states": 100_000,
         "chunk_gradients": 20 * _TILE_BYTES + 2 * (3 * token_tile + scalars) + 192 * tokens + 2080,
     }[name]
 

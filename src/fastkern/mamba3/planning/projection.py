@@ -25,8 +25,8 @@ class Matrix(NamedTuple):
 def _token_tile(gpu: Gpu, shape: Matrix, itemsize: int) -> tuple[Matrix, int]:
     """With its warps. Weights that come from memory need more loads in flight than those in L2."""
     is_large = math.prod(shape) * itemsize > gpu.l2_bytes / 4
-    columns, warps = (4096, 2 * _WARPS) if is_large else (2048, _WARPS)
-    return Matrix(4, min(next_power_of_2(shape.columns), columns)), warps
+    rows, columns, warps = (2, 4096, 2 * _WARPS) if is_large else (4, 2048, _WARPS)
+    return Matrix(rows, min(next_power_of_2(shape.columns), columns)), warps
 
 
 def _is_one_wave(gpu: Gpu, shape: Matrix, tokens: int) -> bool:

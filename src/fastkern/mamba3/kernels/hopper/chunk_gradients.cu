@@ -3,7 +3,7 @@
 //
 // Four warps take the queries' side: the scanned rows again, and the gradients of z and C. Four
 // take the keys' side: those of x and B. The same products serve both, with the roles swapped, and
-// so does most code. A copy for each side would not fit the instruction cache.
+// so does most code. With a copy for each side, it takes an eighth longer.
 #include "terms.cuh"
 
 struct Stage {
@@ -156,23 +156,27 @@ struct Walk {
   Weights weights[2] = {};
 
   INLINE i64 job(int head) const { return i64(slot) * HEADS + head; }
-  INLINE i64 token_offset(int head) const {
-    return chunk.first_token * WIDTH + side * X_OFFSET + head * HEADDIM;
+  INLINE i64 token_offset(int head, int which) const {
+    return chunk.first_token * WIDTH + which * X_OFFSET + head * HEADDIM;
   }
   INLINE i64 in_cache(int head) const { return i64(chunk.sequence) * HEADS + head; }
-  INLINE bool has_last_token() const { return side == KEYS && chunk.left <= TOKENS; }
+  INLINE bool has_last_token() const {
+    return __builtin_expect(side == KEYS && chunk.left <= TOKENS, 0);
+  }
   // This thread's index for it.
   INLINE int last_token() const { return chunk.left - 1 - member_index() % 4 * OWN; }
 
+  // The keys' side moves both sides' tiles, as it has no gate to compute.
   INLINE void fetch_inputs(int head) {
     Stage& stage = shared.stages[head & 1];
-    const Tile* states = reinterpret_cast<const Tile*>(side == QUERIES ? a.states : a.d_states);
-    FOR(tile, 2) stage.states[side][tile].start_copy_from(states + 2 * job(head) + tile);
-    stage.tokens[side].start_copy_from<WIDTH>(a.projected + token_offset(head), chunk.left);
+    FOR(each, 2) {
+      const Tile* states = reinterpret_cast<const Tile*>(each == QUERIES ? a.states : a.d_states);
+      FOR(tile, 2) stage.states[each][tile].start_copy_from(states + 2 * job(head) + tile);
+      stage.tokens[each].start_copy_from<WIDTH>(a.projected + token_offset(head, each), chunk.left);
+    }
     const BFloat* d_y = a.d_y + chunk.first_token * INNER + head * HEADDIM;
-    if (side == KEYS) stage.scalars.start_copy_from(a.scalars, job(head));
-    else stage.d_y.start_copy_from<INNER>(d_y, chunk.left);
-    commit_copies();
+    stage.d_y.start_copy_from<INNER>(d_y, chunk.left);
+    stage.scalars.start_copy_from(a.scalars, job(head));
   }
 
   INLINE void fetch_parameters(int head) {
@@ -332,6 +336,7 @@ struct Walk {
     const Rotation rotation(angles);
     write_keys(shared.pairs[side], shared.normalized[side].read(), biases, rotation);
     write_channels(stage);
+    if (side == KEYS && next > head) fetch_inputs(next), commit_copies();
     const StateTerms kept = kept_terms(stage.states[QUERIES][side], stage.states[KEYS][side]);
     float along = kept.along * stage.scalars.whole_decay();
     float rest = side == QUERIES ? d_end_angle / 4 - kept.across * stage.scalars.whole_decay() : 0;
@@ -350,7 +355,6 @@ struct Walk {
       product<SET, ROWS, ROWS>(scores, shared.channels[QUERIES], shared.channels[KEYS]);
       commit_products();
     }
-    if (next > head) fetch_inputs(next);
     finish<0>(scores);
     begin();
     product<SET, COLUMNS, ROWS>(rows, states[0], shared.pairs[side][0]);
@@ -418,7 +422,9 @@ struct Walk {
 
   INLINE void run(int first_head, int last_head) {
     shared.normalized[side].start_copy_from(a.normalized, slot, group_of(first_head), side);
-    fetch_inputs(first_head), fetch_parameters(first_head);
+    if (side == KEYS) fetch_inputs(first_head);
+    commit_copies();
+    fetch_parameters(first_head);
     if (side == KEYS) {
       float rates[OWN];
       fetch_rates(rates, a.projected + chunk.first_token * WIDTH, chunk.left);
@@ -430,8 +436,10 @@ struct Walk {
       head_gradients(head, min(head + 1, last_head));
       wait_for_copies<0>();
       sync_block();
-      TokenTile& d_tokens = shared.stages[head & 1].tokens[side];
-      d_tokens.copy_to<WIDTH>(a.d_projected + token_offset(head), chunk.left);
+      if (side == KEYS) FOR(each, 2) {
+        TokenTile& d_tokens = shared.stages[head & 1].tokens[each];
+        d_tokens.copy_to<WIDTH>(a.d_projected + token_offset(head, each), chunk.left);
+      }
       save_token_terms(a, job(head), min(chunk.left, TOKENS) - 1,
                        head_part(a.partial_D, row, head, 1));
     }
