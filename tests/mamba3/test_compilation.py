@@ -13,7 +13,6 @@ from fastkern.mamba3.planning.backward import tiling
 from tests.machine_code import GPUS, check_plan, checked_ptx, planned, require_compilers
 from tests.mamba3.support import slow
 
-# These layers' heads are no multiple of 8, which leaves Hopper's own kernels to test_hopper.py.
 KINDS = {
     "bf16 SISO": (torch.bfloat16, False),
     "bf16 MIMO": (torch.bfloat16, True),
@@ -46,12 +45,14 @@ def scans(mixer, gpu):
 )
 def test_the_usual_sizes(arch, kind):
     dtype, is_mimo = KINDS[kind]
-    mixer, gpu = Mamba3Mixer(384, is_mimo=is_mimo, dtype=dtype), GPUS[arch]
+    # With 12 heads, Hopper takes the general kernels too. test_hopper.py has its own.
+    width = 384 if (arch, dtype) == (90, torch.bfloat16) else 256
+    mixer, gpu = Mamba3Mixer(width, is_mimo=is_mimo, dtype=dtype), GPUS[arch]
     layer, (one, many) = mixer._layer(), (mixer.empty_cache(rows) for rows in (1, 128))
     projected = torch.empty(128, 1, mixer.sizes.width, dtype=dtype)
     weights = mixer.in_proj.weight, mixer.out_proj.weight
     check_plan(ops.PREFILL, gpu, *prefill_inputs(mixer))
-    check_plan(ops.STEP, gpu, *layer, projected[:1, 0, :384], *weights, *one)
+    check_plan(ops.STEP, gpu, *layer, projected[:1, 0, :width], *weights, *one)
     check_plan(ops.STEP, gpu, *layer, projected, None, None, *many)
 
 

@@ -87,15 +87,15 @@ KERNEL void step(const Arguments a) {
   ROLLED for (int task = uniform_warp_index(); task < 2 * RANK; task += WARPS) {
     const int rank = task / 2, bias_offset = (head * RANK + rank) * D_STATE;
     const Real* raw = token + (rank * GROUPS + head / (HEADS / GROUPS)) * D_STATE;
-    const Rotation rotation({a.angle + job * ANGLES, token + ANGLE_OFFSET}, delta);
+    const Rotation rotation(AngleSource{a.angle + job * ANGLES, token + ANGLE_OFFSET}, delta);
     FOR(p, PAIRS) angles[p] = rotation.angles[p];
     if (task % 2) {
       shared.queries[rank][lane_index()] =
-          rotation.key({raw + C_OFFSET, a.C_norm, a.C_bias + bias_offset});
+          rotation.key(KeySource{raw + C_OFFSET, a.C_norm, a.C_bias + bias_offset});
     } else {
       FOR(i, OWN) shared.last_keys[rank][lane_index()][i] = read(cached_key(rank), column(i));
       shared.keys[rank][lane_index()] =
-          rotation.key({raw + B_OFFSET, a.B_norm, a.B_bias + bias_offset});
+          rotation.key(KeySource{raw + B_OFFSET, a.B_norm, a.B_bias + bias_offset});
     }
   }
   // After this, nothing reads the cache.

@@ -30,51 +30,75 @@ INLINE int column(int i) {
   return exists(i) ? found : 0;
 }
 
-// These two only load, so that a kernel can start all its loads before it needs any.
-struct RawAngles {
-  float cached[PAIRS], rates[PAIRS];
+// These two load each number where it is used, which takes the fewest registers.
+struct AngleSource {
+  const float* angles;
+  const Real* rates;
 
-  INLINE RawAngles(const float* all_cached, const Real* all_rates) {
-    FOR(p, PAIRS) {
-      const int at = min(lane_index() * PAIRS + p, ANGLES - 1);
-      cached[p] = read(all_cached, at), rates[p] = read(all_rates, at);
-    }
+  INLINE static int at(int p) { return min(lane_index() * PAIRS + p, ANGLES - 1); }
+  INLINE float angle(int p) const { return read(angles, at(p)); }
+  INLINE float rate(int p) const { return read(rates, at(p)); }
+};
+
+template <class Norm, class Bias>
+struct KeySource {
+  const Real* raw;
+  const Norm* norms;
+  const Bias* biases;
+
+  INLINE float value(int i) const { return exists(i) ? read(raw, column(i)) : 0; }
+  INLINE float norm(int i) const { return read(norms, column(i)); }
+  INLINE float bias(int i) const { return read(biases, column(i)); }
+};
+template <class Norm, class Bias>
+KeySource(const Real*, Norm*, Bias*) -> KeySource<Norm, Bias>;
+
+// The same, loaded at once, so that a kernel can start all its loads before it needs any.
+struct RawAngles {
+  float angles[PAIRS], rates[PAIRS];
+
+  INLINE RawAngles(const AngleSource& source) {
+    FOR(p, PAIRS) angles[p] = source.angle(p), rates[p] = source.rate(p);
   }
+  INLINE float angle(int p) const { return angles[p]; }
+  INLINE float rate(int p) const { return rates[p]; }
 };
 
 struct RawKey {
   float values[OWN], norms[OWN], biases[OWN];
 
-  template <class Norm, class Bias>
-  INLINE RawKey(const Real* raw, const Norm* norm, const Bias* bias) {
-    FOR(i, OWN) {
-      values[i] = exists(i) ? read(raw, column(i)) : 0;
-      norms[i] = read(norm, column(i)), biases[i] = read(bias, column(i));
-    }
+  template <class Source>
+  INLINE RawKey(const Source& source) {
+    FOR(i, OWN) values[i] = source.value(i), norms[i] = source.norm(i), biases[i] = source.bias(i);
   }
+  INLINE float value(int i) const { return values[i]; }
+  INLINE float norm(int i) const { return norms[i]; }
+  INLINE float bias(int i) const { return biases[i]; }
 };
 
 struct Rotation {
   float angles[PAIRS], cos[PAIRS], sin[PAIRS];
 
-  INLINE Rotation(const RawAngles& raw, float delta) {
+  template <class Source>
+  INLINE Rotation(const Source& raw, float delta) {
     FOR(p, PAIRS) {
       const int pair = lane_index() * PAIRS + p;
       // In fp64, or each step would add the same rounding of 2π.
-      double turns = raw.cached[p] * (1 / TAU) + tanhf(raw.rates[p]) * delta * 0.5f;
+      double turns = raw.angle(p) * (1 / TAU) + tanhf(raw.rate(p)) * delta * 0.5f;
       turns = pair < ANGLES ? turns - rint(turns) : 0;
       angles[p] = (turns < 0 ? turns + 1 : turns) * TAU;
       cos[p] = fast_cos(float(turns * TAU)), sin[p] = fast_sin(float(turns * TAU));
     }
   }
 
-  INLINE Vector<float, OWN> key(const RawKey& raw) const {
+  template <class Source>
+  INLINE Vector<float, OWN> key(const Source& raw) const {
     Vector<float, OWN> values;
     float square = 0;
-    FOR(i, OWN) square += raw.values[i] * raw.values[i];
+    FOR(i, OWN) values[i] = raw.value(i), square += values[i] * values[i];
     const float scale = inverse_sqrt(sum_across<32>(square) * (1.0f / D_STATE) + EPSILON);
     FOR(i, OWN) {
-      const float value = raw.values[i] * scale * raw.norms[i] + raw.biases[i];
+      const float value = values[i] * scale * raw.norm(i) + raw.bias(i);
       values[i] = exists(i) ? value : 0;
     }
     FOR(p, PAIRS) {

@@ -60,9 +60,9 @@ KERNEL void tensor_step(const Arguments a) {
   const Real* raw = token + (key_rank * GROUPS + head / (HEADS / GROUPS)) * D_STATE;
   const int bias_offset = (head * RANK + key_rank) * D_STATE;
   BFloat* cached_key = a.k + ((slot * RANK + key_rank) * HEADS + head) * D_STATE;
-  const RawAngles raw_angles(a.angle + job * ANGLES, token + ANGLE_OFFSET);
-  const RawKey raw_key(raw + B_OFFSET, a.B_norm, a.B_bias + bias_offset);
-  const RawKey raw_query(raw + C_OFFSET, a.C_norm, a.C_bias + bias_offset);
+  const RawAngles raw_angles(AngleSource{a.angle + job * ANGLES, token + ANGLE_OFFSET});
+  const RawKey raw_key(KeySource{raw + B_OFFSET, a.B_norm, a.B_bias + bias_offset});
+  const RawKey raw_query(KeySource{raw + C_OFFSET, a.C_norm, a.C_bias + bias_offset});
   float last_key[OWN], x[2], last_x[2], x_weights[2];
   const auto per_rank = [&](const auto* weight, int half) {
     return read(weight, (head * RANK + own_rank) * HEADDIM + channel + 8 * half);

@@ -38,7 +38,9 @@ def _batch_tile(
     gpu: Gpu, shape: Matrix, tokens: int, itemsize: int, is_vectorized: bool
 ) -> tuple[Matrix, int]:
     """With its stages. Every program reads all tokens, so there are only enough to fill the GPU."""
-    is_one_wave = is_vectorized and _is_one_wave(gpu, shape, tokens)
+    # Larger tiles spill unless the products take them straight from shared memory.
+    is_direct = is_vectorized and gpu.arch == 90 and itemsize == 2
+    is_one_wave = is_direct and _is_one_wave(gpu, shape, tokens)
     # Otherwise two programs fit an SM, so that a few more programs than SMs need no second wave.
     share, programs = (1, 0.5) if is_one_wave else (2, 0.9)
     rows = _MAX_ROWS
