@@ -78,7 +78,7 @@ SIMULATED = (
     *CPU_KERNELS[:4],
     *(f"QuantizedLinear {tokens}x2048x16 4bit" for tokens in (1, 32, 128)),
     _GRID_PRODUCT.format(13, "2048x16", 4),
-    _GRID_PRODUCT.format(90, "3072x2", 2),
+    _GRID_PRODUCT.format(25, "16384x2", 2),
     _ON_AMPERE,
 )
 COMPILED_CASES = (

@@ -340,7 +340,7 @@ def _reference(layer: QuantizedLinear, x: Tensor) -> Tensor:
         {"batch": 1, "length": 1},
         {"batch": 1, "length": MAX_TOKENS + 1},
         {"on_grid": True},
-        {"on_grid": True, "batch": 1, "length": 17, "in_features": 16384, "out_features": 2},
+        {"on_grid": True, "batch": 1, "length": 25, "in_features": 16384, "out_features": 2},
     ),
 )
 def _forward(layer: QuantizedLinear, x: Tensor) -> Tensor:
