@@ -119,6 +119,8 @@ class HummingLinear(nn.Module):
             shape_n=weight.shape[0],
             shape_k=weight.shape[1],
             weight_config=config | {"hadamard_block_size": self.block},
+            # Its narrowest tile is wider than a tiny model's layers.
+            pad_n_to_multiple=256,
             torch_dtype=weight.dtype,
         ).to(weight.device)
         self.layer.load_from_unquantized(weight.detach().clone())
