@@ -153,7 +153,7 @@ def every_fault() -> list[Fault]:
             "mamba3.decode",
             "spills",
             "mamba3/planning/step.py",
-            "    return Launch(\n        _STEP_KERNEL",
+            "    return Launch(\n        _KERNELS",
             "    min_blocks_per_sm = 8\n",
             also_harms=("mamba3.decode_slots", "models.mamba3_decode"),
         ),
