@@ -160,7 +160,8 @@ KERNEL void warpgroup_product(const Arguments a) {
     if (all_in_warp(is_on_grid)) multiply_on_grid(sums, inputs.tables, indices, tokens);
     else multiply_off_grid(sums, inputs.tables, indices, tokens, tile);
     FOR(i, 4 * QUADS) pin(sums[i]);
-    if constexpr (!HAS_SPARE_REGISTERS) results.fetch(a, work, tile);
+    // Worked out anew, or the lane's row would hold a register all this while.
+    if constexpr (!HAS_SPARE_REGISTERS) results.fetch(a, Work(a), tile);
     if constexpr (PARTS > 1) add_parts(sums, work, shared.inbox, shared.mailbox);
     results.write(a, work, sums);
     if (!work.has_tile_after(a, index)) break;
