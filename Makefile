@@ -27,8 +27,9 @@ test: $(VENV)/.has-test $(VENV)/.has-bench
 test-all: setup
 	$(PYTEST) $(PYTEST_ARGS)
 
-docs: $(VENV)/.has-lint $(VENV)/.has-oracle
+docs: $(VENV)/.has-lint $(VENV)/.has-oracle $(VENV)/.has-bench
 	$(RUN) scripts.api_reference
+	$(RUN) history.figures
 
 # Fails where there is no Neuron device, instead of skipping.
 test-neuron: $(VENV)/.has-test

@@ -26,6 +26,10 @@ def in_order(families: Collection[str]) -> list[str]:
     return sorted(families)
 
 
+def op(case: dict[str, Any]) -> str:
+    return case["key"][0].split()[0]
+
+
 def best_peer(case: dict[str, Any], clock: str) -> tuple[float, str] | None:
     """How many times faster fastkern is, and than whom."""
     ours = case["ours"].get(clock)
@@ -39,7 +43,7 @@ def over_floor(case: dict[str, Any]) -> float | None:
     return case["ours"][clock] / case["floor"][clock] if is_timed else None
 
 
-def _standing(ratios: Iterable[float | None]) -> Standing | None:
+def standing(ratios: Iterable[float | None]) -> Standing | None:
     known = [ratio for ratio in ratios if ratio]
     if not known:
         return None
@@ -49,17 +53,20 @@ def _standing(ratios: Iterable[float | None]) -> Standing | None:
 def of_family(snapshot: Snapshot, family: str) -> dict[str, Standing | None]:
     cases = [case for case in snapshot["cases"] if case["family"] == family]
     speedups = {
-        clock: _standing(found[0] for case in cases if (found := best_peer(case, clock)))
+        clock: standing(found[0] for case in cases if (found := best_peer(case, clock)))
         for clock in (GPU, WALL)
     }
-    return speedups | {FLOOR: _standing(map(over_floor, cases))}
+    return speedups | {FLOOR: standing(map(over_floor, cases))}
+
+
+def cell(found: Standing | None) -> str:
+    if not found:
+        return "no peer"
+    spread = f" ({found.min:.2f} to {found.max:.2f}, {found.cases} cases)" * (found.cases > 1)
+    return f"{found.mean:.2f}\N{MULTIPLICATION SIGN}{spread}"
 
 
 def headline(snapshot: Snapshot) -> str:
-    def cell(found: Standing | None) -> str:
-        form = "{:.2f}\N{MULTIPLICATION SIGN} ({:.2f} to {:.2f}, {} cases)"
-        return form.format(*found) if found else "no peer"
-
     rows = []
     for family in in_order({case["family"] for case in snapshot["cases"]}):
         found = of_family(snapshot, family)

@@ -106,6 +106,11 @@ def _check_fields(data: Any, fields: dict[str, type]) -> None:
         raise ValueError(f"it has no {', '.join(missing)}")
 
 
+def snapshot_name(commit: str, part: str | None = None) -> str:
+    """That of the tracked cases, or of a part with other cases."""
+    return f"{commit[:8]}{f'~{part}' if part else ''}.peers.gz"
+
+
 def load_snapshot(path: Path) -> dict[str, Any]:
     with _naming(path):
         _check_fields(snapshot := load(path), _SNAPSHOT_FIELDS)

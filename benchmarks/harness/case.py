@@ -17,6 +17,8 @@ from benchmarks.harness.timers import Call, copies_to_stay_cold
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 OURS, EAGER, COMPILED, FLOOR = "fastkern", "eager", "torch.compile", "floor"
+STOCK = "stock"
+"""A yardstick that users could run instead, though it computes something else."""
 
 Inputs = tuple[Any, ...]
 """An op's tensors and scalars."""
@@ -85,6 +87,11 @@ class Case(ABC):
         self.size = tuple(map(int, size.split("x")))
         self.dtype = next((DTYPES[word] for word in words if word in DTYPES), self.default_dtype)
         self.variant = " ".join(word for word in words if word != size and word not in DTYPES)
+
+    @property
+    def runs_on(self) -> str:
+        """The family whose kernels it measures."""
+        return self.family
 
     @property
     def missing_libraries(self) -> list[str]:

@@ -121,6 +121,7 @@ def as_data(outcome: Outcome) -> dict[str, Any]:
     """Plain data for JSON, with times in seconds."""
     return {
         "family": outcome.case.family,
+        "runs_on": outcome.case.runs_on,
         "case": outcome.case.key,
         "accepted": not gate.objections(outcome),
         "objections": gate.objections(outcome),

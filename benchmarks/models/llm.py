@@ -35,7 +35,7 @@ _MAX_BATCHED_TOKENS = 64
 
 
 class _Quantized(common.Model):
-    libraries = ("transformers",)
+    libraries, runs_on = ("transformers",), "codec"
 
     @property
     def bits(self) -> int:

@@ -56,7 +56,7 @@ def _loss(logits: Tensor, tokens: Tensor) -> Tensor:
 
 
 class _Mamba3(common.Model):
-    libraries = ("transformers",)
+    libraries, runs_on = ("transformers",), "mamba3"
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -40,7 +40,7 @@ _FP32_ERROR = 1e-5
 
 
 class Vae(common.Model):
-    libraries = ("diffusers",)
+    libraries, runs_on = ("diffusers",), "layout"
 
     @property
     def decodes(self) -> bool:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.harness import errors, tracks
-from benchmarks.harness.case import FLOOR, Binder, Calls, Case, Inputs, find_op
+from benchmarks.harness.case import FLOOR, STOCK, Binder, Calls, Case, Inputs, find_op
 from benchmarks.harness.errors import Errors, Truth
 from benchmarks.models import common
 
@@ -100,7 +100,7 @@ class Prefill(common.Model):
     without choosing them.
     """
 
-    libraries = ("transformers",)
+    libraries, runs_on = ("transformers",), "pruning"
     tolerance = "twice the floor's relative L2"
     max_error = 0.0
 
@@ -201,7 +201,7 @@ class Prefill(common.Model):
         return _prefill(_drop_given(model, steps), batch)
 
     def yardsticks(self) -> dict[str, Binder]:
-        return {"stock": self._stock, FLOOR: self._floor}
+        return {STOCK: self._stock, FLOOR: self._floor}
 
 
 @tracks.in_unit("bytes")

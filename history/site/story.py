@@ -84,11 +84,11 @@ class Story:
             return []
 
     def _add_snapshots(self) -> None:
-        """Each machine's newest. A snapshot's name starts with its commit."""
-        index, found = {name[:8]: i for name, i in self.index.items()}, []
+        """Each machine's newest one of the tracked cases."""
+        index, found = {store.snapshot_name(name): i for name, i in self.index.items()}, []
         for folder in self.stores:
-            found += [path for path in folder.glob(store.SNAPSHOTS) if path.name[:8] in index]
-        for path in sorted(found, key=lambda path: -index[path.name[:8]]):
+            found += [path for path in folder.glob(store.SNAPSHOTS) if path.name in index]
+        for path in sorted(found, key=lambda path: -index[path.name]):
             waiting = [m for m in self.machines if m.name == path.parent.name and not m.snapshot]
             try:
                 snapshot = store.load_snapshot(path) if waiting else None
@@ -98,7 +98,7 @@ class Story:
             for machine in waiting:
                 own = (each.params.items() for each in machine.environments)
                 if any(snapshot["facts"].items() <= params for params in own):
-                    machine.snapshot = snapshot | {"commit": self.commits[index[path.name[:8]]]}
+                    machine.snapshot = snapshot | {"commit": self.commits[index[path.name]]}
 
     def cases(self, machine: Machine) -> list[Case]:
         """Those that the machine has measured, in the order of their families."""

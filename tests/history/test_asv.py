@@ -8,7 +8,7 @@ import shutil
 import pytest
 import torch
 
-from history import units
+from history import store, units
 from tests.history.project import ROOT, Project
 from tests.history.standin import rows
 
@@ -59,6 +59,10 @@ def test_make_bench_measures_publishes_and_sums_up(project):
     for _ in range(2):
         table = project.make("peers", "PEERS_ARGS=--ops pack_varlen_batch --iters 1")
         assert rows(table)[0][:2] == ["pruning", "no peer"]
+    project.make("peers", "PEERS_ARGS=--part wan --ops wan21_encode --iters 1")
+    (part,) = project.root.glob(".asv/history/*/*~wan.peers.gz")
+    (case,) = store.load_snapshot(part)["cases"]
+    assert (case["runs_on"], case["key"]) == ("layout", ["wan21_encode 9x32x32 tiny fp32"])
     project.make("site")
     assert "rank.cu" in (project.root / ".asv/html/index.html").read_text()
 

@@ -5,12 +5,11 @@ import shutil
 import pytest
 import torch
 
-from history import accepted, asv_compat, check, checkout, standings, store, verdict
+from history import accepted, asv_compat, check, checkout, figures, store, verdict
 from tests.history.browser import browsing
 from tests.history.project import ROOT, Project
 
 FILES = sorted(store.SHIPPED.glob(store.RESULTS))
-SNAPSHOTS = sorted(store.SHIPPED.glob(store.SNAPSHOTS))
 
 
 @pytest.fixture(scope="module")
@@ -46,10 +45,8 @@ def test_every_benchmark_that_was_stored_is_still_in_the_suite():
 
 
 def test_the_readme_gives_the_newest_figures_against_the_peers():
-    snapshots = {each["commit"]: each for each in map(store.load, SNAPSHOTS)}
-    results = sorted(map(store.load, FILES), key=lambda each: each["date"])
-    newest = [each["commit_hash"] for each in results if each["commit_hash"] in snapshots][-1]
-    assert standings.headline(snapshots[newest]) in (ROOT / "README.md").read_text()
+    page = figures.README.read_text(encoding="utf-8")
+    assert figures.filled(page, figures.tables(*figures.newest(store.SHIPPED))) == page
 
 
 def test_the_verdict_expects_of_a_gpu_only_what_one_has_given(suite, monkeypatch):

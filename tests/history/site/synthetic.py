@@ -13,7 +13,7 @@ from unittest import mock
 
 from asv.config import Config
 
-from history import asv_compat
+from history import asv_compat, store
 from history.series import Name
 from history.site import build
 from history.site.suite import Suite
@@ -99,7 +99,7 @@ class History:
         path.write_text(json.dumps(run))
         return path
 
-    def add_peers(self, at, cases, machine="box"):
+    def add_peers(self, at, cases, machine="box", part=None):
         """`cases` has the times of fastkern, the floor and each peer, by the case's parameters."""
         rows = [
             {"family": "kernels", "key": key, "ours": ours, "floor": floor, "peers": peers}
@@ -107,7 +107,7 @@ class History:
         ]
         snapshot = {"commit": self.commits[at], "facts": {}, "packages": {"rival": "1.0"}}
         snapshot |= {"cases": rows, "kernels": [{"kernel": "toy.cu", "registers": 40}]}
-        path = self.store / machine / f"{self.commits[at][:8]}.peers.gz"
+        path = self.store / machine / store.snapshot_name(self.commits[at], part)
         path.write_bytes(gzip.compress(json.dumps(snapshot).encode()))
 
     def build(self, branches=("main",), **options):

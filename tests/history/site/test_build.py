@@ -80,6 +80,7 @@ def test_a_cpu_undoes_the_damping_and_lends_no_speed_to_a_simulated_case(tmp_pat
         )
     times = {"wall": 2}, {}, {"eager": {"wall": 4}, "quick": {"wall": 3}}
     history.add_peers(1, {("fine", "1x8"): times, ("fine", "1x2"): times})
+    history.add_peers(1, {("fine", "1x8"): ({"wall": 9}, *times[1:])}, part="sweep")
     assert "Wall ratio: 16.0x the first" in history.build().lines()
     assert "portable path" in history.read("index.html")
     timed, view = history.case("kernels/fine 1x8")
