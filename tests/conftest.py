@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 
@@ -7,6 +9,11 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+def pytest_collection_finish():
+    # Every full collection would walk the millions of objects that the imports made.
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -40,6 +40,7 @@ def record(*faults):
     return dict(zip(faults, found, strict=True))
 
 
+@pytest.mark.slow
 def test_a_fault_costs_only_its_own_case(monkeypatch):
     monkeypatch.setattr(workers, "_TIMEOUT_SECONDS", 5)
     records = record(*reversed(FAULTS))

@@ -96,6 +96,7 @@ def test_the_tiles_of_large_tensors(op, size):
     assert torch.equal(found.view(torch.uint8), wanted.view(torch.uint8))
 
 
+@pytest.mark.slow
 def test_output_larger_than_l2(backend):
     x = maker(backend.device)(1, 1030 if backend.device == "cuda" else 3, 2, 62, 64)
     check(backend, "channel_to_space3d", (x, x.shape[1], 2, 2, 8, False))

@@ -53,7 +53,7 @@ def running_on(device, kernels):
 @pytest.mark.parametrize(
     ("config", "batch", "cuts"),
     [
-        (SISO, 1, [66, 3]),
+        slow(SISO, 1, [66, 3]),
         slow(MIMO, 1, [17, 16]),
         slow(MIMO | {"mimo_rank": 2, "ngroups": 2, "a_activation": "softplus"}, 2, [1, 35]),
         slow(MIMO | {"mimo_rank": 1, "A_floor": 0.9}, 1, [130]),

@@ -55,7 +55,7 @@ def check_all_paths(mixer, batch, cuts):
 
 
 @both_kinds
-@pytest.mark.parametrize("dtype", [torch.float32, slow(torch.float16), torch.bfloat16])
+@pytest.mark.parametrize("dtype", [slow(torch.float32), slow(torch.float16), torch.bfloat16])
 def test_dtypes(backend_device, config, dtype):
     check_all_paths(make(config, backend_device, dtype), 2, [65, 18, 2])
 
@@ -96,6 +96,7 @@ def test_real_sizes(dtype, headdim, d_state, is_mimo):
 
 
 @both_kinds
+@pytest.mark.slow
 def test_packed_sequences(backend_device, config):
     mixer, lengths = make(config, backend_device), [33, 0, 1, 32, 5]
     past, u = tokens(mixer, 5, 2), tokens(mixer, 1, sum(lengths))

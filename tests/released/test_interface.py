@@ -84,6 +84,7 @@ def test_an_example(code, tmp_path, monkeypatch):
 
 
 @pytest.mark.unsanitized
+@pytest.mark.slow
 def test_the_worked_example(tmp_path, device):
     require_compilers()
     for name, code in re.findall(r'```python title="(.*?)"\n(.*?)```', EXAMPLES, re.S):

@@ -109,6 +109,7 @@ def test_an_architecture_that_nvrtc_does_not_know_compiles(monkeypatch, arch, su
     assert mark in compile_anew(codec.fwht, GPUS[120]._replace(arch=arch))
 
 
+@pytest.mark.slow
 def test_nvrtc_is_found_in_borrowed_packages():
     """asv's environments and a borrowing .venv have it on the path, but not in site-packages."""
     require_compilers()

@@ -47,6 +47,7 @@ def test_only_the_compat_modules_use_private_names():
 
 
 @pytest.mark.unsanitized
+@pytest.mark.slow
 def test_every_op_runs_under_a_pytorch_with_other_private_names(device):
     pytest.importorskip("triton")
     done = subprocess.run(
