@@ -300,8 +300,9 @@ def test_a_budget_goes_to_the_layers_that_matter(budget):
         ({"calibration": tokens(1)[0]}, TypeError, "calibration must be an iterable .* got Tensor"),
         ({"calibration": ["some text"]}, TypeError, "got str as item 0"),
         ({"epochs": -1}, ValueError, "epochs must be at least 0, got -1"),
-        ({"device": "gpu"}, ValueError, "device must be .* got 'gpu'"),
-        ({"device": "cuda:99"}, ValueError, "device must be .* got 'cuda:99'"),
+        ({"device": "gpu"}, ValueError, "device must name .* got 'gpu'"),
+        ({"device": "meta"}, ValueError, "device must name .* got 'meta'"),
+        ({"device": "cuda:99"}, ValueError, "device must name .* got 'cuda:99'"),
     ],
 )
 def test_bad_input(options, kind, message):

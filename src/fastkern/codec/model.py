@@ -31,16 +31,9 @@ from fastkern.codec.targets import (
     replace_layers,
 )
 from fastkern.runtime import autocast
-from fastkern.runtime.checks import as_count
+from fastkern.runtime.checks import as_count, as_device
 
 __all__ = ["Report", "quantize_model"]
-
-
-def _as_device(device: torch.device | str) -> torch.device:
-    try:
-        return torch.empty(1, device=device).device
-    except (AssertionError, RuntimeError) as error:
-        raise ValueError(f"device must be one that PyTorch can use here, got {device!r}") from error
 
 
 def _norm_gains(model: nn.Module, skip: Sequence[str]) -> list[str]:
@@ -161,7 +154,7 @@ def quantize_model(
     targets, left = find_targets(model, skip)
     names = [target.name for target in targets]
     epochs = as_count("epochs", epochs, min=0)
-    device = None if device is None else _as_device(device)
+    device = None if device is None else as_device("device", device)
     is_budget = calibration is not None and bit_widths.is_budget(bits)
     modules = dict(model.named_modules(remove_duplicate=False))
     chosen = {} if is_budget else bit_widths.bits_by_name(bits, names, modules)

@@ -64,6 +64,16 @@ def as_count(name: str, value: Any, min: int, max: int = 2**63 - 1) -> int:
     return count
 
 
+def as_device(name: str, value: torch.device | str) -> torch.device:
+    try:
+        probe = torch.zeros(1, device=value)
+        # Reading a value back rules out the meta device.
+        probe.item()
+    except (AssertionError, RuntimeError) as error:
+        raise ValueError(f"{name} must name a device of this machine, got {value!r}") from error
+    return probe.device
+
+
 def check_shape(name: str, tensor: torch.Tensor, shape: tuple[int, ...]) -> None:
     if tuple(tensor.shape) != shape:
         raise ValueError(f"{name} must have shape {shape}, got {tuple(tensor.shape)}")

@@ -23,6 +23,7 @@ from fastkern.integrations.transformers.quantization import corpus, text
 from fastkern.integrations.transformers.quantization.encoding import head_names
 from fastkern.integrations.transformers.quantization.output import Output
 from fastkern.runtime.cache import written_aside
+from fastkern.runtime.checks import as_device
 
 _EVALUATION_TOKENS = 4096
 _MAX_FILE_EVALUATION_TOKENS = 2**15
@@ -35,7 +36,8 @@ def run(options: Namespace) -> None:
         raise ValueError(f"--bits must be 2, 3 or 4 with --no-calibration, got {options.bits}")
     files = [path for path in (options.calibration, options.evaluation) if path]
     output = Output(options.output, options.overwrite, [Path(options.model), *files])
-    device = _device(options.device)
+    default = "cuda" if torch.cuda.is_available() else "cpu"
+    device = as_device("--device", options.device or default)
     if options.model.startswith(("/", ".")) and not Path(options.model).is_dir():
         raise FileNotFoundError(f"MODEL must be a folder or a name on the Hub, got {options.model}")
     config = AutoConfig.from_pretrained(options.model)
@@ -90,17 +92,6 @@ def run(options: Namespace) -> None:
     print(tabulate(rows, ["", "before", "after"], tablefmt="plain", disable_numparse=True))
     count = sum(batch[:, 1:].numel() for batch in evaluation)
     print(f"Measured on {count} held-out tokens of {source}.")
-
-
-def _device(name: str | None) -> torch.device:
-    try:
-        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
-        # Reading a value back rules out the meta device.
-        probe = torch.zeros(1, device=device)
-        probe.item()
-        return probe.device
-    except (AssertionError, RuntimeError) as error:
-        raise ValueError(f"--device must name a device of this machine, got {name!r}") from error
 
 
 def _load_dense(options: Namespace, device: torch.device) -> Any:
