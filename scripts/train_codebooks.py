@@ -1,4 +1,4 @@
-"""Trains the default codebooks and writes them into the package. Takes ten minutes on one core."""
+"""Trains the default codebooks and writes them into the package. Takes two minutes on one core."""
 
 from pathlib import Path
 

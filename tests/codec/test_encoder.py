@@ -78,11 +78,11 @@ def test_chunks_join_as_one(monkeypatch):
 
 
 @pytest.mark.slow
-def test_training_improves_on_kmeans():
-    weight = torch.randn(16, 2048)
-    books = (codec.train_codebooks(2, rounds=n, samples=8192, progress=False) for n in (0, 6))
-    kmeans, refined = (relative_error(restored(weight, codebooks=b), weight) for b in books)
-    assert refined < kmeans < 0.11
+def test_training_improves_on_its_start():
+    weight = torch.randn(64, 2048)
+    books = (codec.train_codebooks(2, rounds=n, progress=False) for n in (0, 6))
+    start, refined = (relative_error(restored(weight, codebooks=b), weight) for b in books)
+    assert refined < start < 0.1
 
 
 def test_progress(monkeypatch, capsys):

@@ -39,8 +39,17 @@ def test_each_pass_of_descent_cuts_the_error(device, monkeypatch, columns, last_
     assert errors[2] < errors[1] < 0.995 * errors[0]
 
 
+def test_narrow_rows_keep_the_best_of_several_encodings(device, monkeypatch):
+    weight, x = torch.randn(64, 96, device=device), inputs(1024, 96, device)
+    several = output_error(weight, x, hessian=x.T @ x, beam=4)
+    assert feedback.row_gains(4096) == (1,)
+    monkeypatch.setattr(feedback, "row_gains", lambda width: (1,))
+    assert several < 0.95 * output_error(weight, x, hessian=x.T @ x, beam=4)
+
+
 @pytest.mark.parametrize("scale", [0, 1e-30, 1, 1e30])
-def test_equal_eigenvalues_give_the_plain_error(scale):
+def test_equal_eigenvalues_give_the_plain_error(monkeypatch, scale):
+    monkeypatch.setattr(feedback, "row_gains", lambda width: (1,))
     weight, x = torch.randn(32, 256), torch.eye(256)
     assert output_error(weight, x, hessian=scale * x) == pytest.approx(
         output_error(weight, x), 0.02

@@ -37,7 +37,7 @@ class PackedWeight(NamedTuple):
         codebooks: fp16 `(S, 256, 8)`.
         indices: uint8 `(S, N / 8)`: each stage's entry for each 8 weights.
         scales: fp16 `(N / 2048, 1)`: multiplies each 2048 weights.
-        row_scales: fp32 `(rows,)`: multiplies each decoded row.
+        row_scales: fp32 `(rows,)`: multiplies each decoded row, and has either sign.
         signs: int8 `(columns,)`: the rotation's, each 1 or -1.
     """
 
@@ -145,7 +145,8 @@ class Encoder:
         with autocast.suspended(weight.device):
             scales = _group_scales(weight, signs)
             factor = None if hessian is None else feedback.rotated_factor(hessian, signs)
-            chunks = _row_chunks(weight, None if factor is None else _FEEDBACK_WEIGHTS_AT_ONCE)
+            at_once = _FEEDBACK_WEIGHTS_AT_ONCE // len(feedback.row_gains(len(signs)))
+            chunks = _row_chunks(weight, None if factor is None else at_once)
             groups_per_chunk = cdiv(len(chunks[0]) * padded_width(len(signs)), GROUP)
             for chunk, own_scales in zip(chunks, scales.split(groups_per_chunk), strict=True):
                 rows, sizes = _normalized(chunk, signs)

@@ -21,6 +21,7 @@ _DAMPING, _OWN_DAMPING = 0.05, 0.01
 _PANEL = 128
 _ROWS_AT_ONCE = 1024
 _DESCENT_PASSES, _DESCENT_BEAM = 2, 8
+_GAINS, _WEIGHTS_PER_ROW_TRIED = (1.0, -1.0, 1.04, -1.04), 3072
 
 
 def check_hessian(hessian: Tensor, columns: int) -> None:
@@ -111,14 +112,11 @@ def _descend(
     weighted_errors.addmm_(changes.flatten(1), factor, alpha=-1)
 
 
-def search(
-    rows: Tensor, scales: Tensor, factor: Tensor, codebooks: Tensor, beam: int
+def _feed_back(
+    rows: Tensor, scales: Tensor, factor: Tensor, entries: Tensor, beam: int
 ) -> tuple[Tensor, Tensor]:
-    """Encodes rotated rows `(count, width)` whose RMS is 1 or 0, with a scale for each 8 weights.
-
-    Returns the indices `(stages, count * width / 8)` and the scale that best fits each row.
-    """
-    entries, width = codebooks.float(), rows.shape[1]
+    """The indices `(stages, count, width / 8)`, and E L."""
+    width = rows.shape[1]
     errors = torch.empty_like(rows)
     weighted_errors = torch.zeros_like(rows)
     indices = rows.new_empty(len(entries), len(rows), width // D_SUB, dtype=torch.uint8)
@@ -133,6 +131,30 @@ def search(
             errors[:, block] = rows[:, block] - scale * reference.sum_entries(entries, chosen)
             weighted_errors[:, reached].addmm_(errors[:, block], factor[block, reached])
         weighted_errors[:, :first].addmm_(errors[:, panel], factor[panel, :first])
+    return indices, weighted_errors
+
+
+def row_gains(width: int) -> tuple[float, ...]:
+    """A row is encoded at each of these multiples. In a wide one, luck evens out."""
+    return _GAINS[: max(_WEIGHTS_PER_ROW_TRIED // width, 1)]
+
+
+def search(
+    rows: Tensor, scales: Tensor, factor: Tensor, codebooks: Tensor, beam: int
+) -> tuple[Tensor, Tensor]:
+    """Encodes rotated rows `(count, width)` whose RMS is 1 or 0, with a scale for each 8 weights.
+
+    Returns the indices `(stages, count * width / 8)` and the scale that best fits each row.
+    """
+    entries, (count, width) = codebooks.float(), rows.shape
+    gains = rows.new_tensor(row_gains(width))[:, None]
+    multiples = (rows * gains[..., None]).flatten(0, 1)
+    indices, weighted_errors = _feed_back(
+        multiples, scales.repeat(len(gains), 1), factor, entries, beam
+    )
+    losses = weighted_errors.norm(dim=1).view(-1, count) / gains.abs()
+    best = losses.argmin(0) * count + torch.arange(count, device=rows.device)
+    indices, weighted_errors = indices[:, best], weighted_errors[best]
     for first in [*range(0, width, _PANEL)] * _DESCENT_PASSES:
         end = first + _PANEL
         own_blocks = slice(first // D_SUB, end // D_SUB)
@@ -145,6 +167,6 @@ def search(
             min(beam, _DESCENT_BEAM),
         )
     wanted = rows @ factor
-    found = wanted - weighted_errors
+    found = wanted * gains[best // count] - weighted_errors
     fits = (wanted * found).sum(1) / found.square().sum(1)
     return indices.flatten(1), fits.nan_to_num(0.0, 0.0, 0.0)

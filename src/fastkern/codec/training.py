@@ -12,7 +12,8 @@ from fastkern.codec.reference import sum_entries
 from fastkern.codec.search import DEFAULT_BEAM, beam_search
 from fastkern.runtime.checks import as_count
 
-_KMEANS_ROUNDS = 20
+# About the RMS that each stage's entries end with.
+_SIZES = {2: (0.8, 0.6), 3: (0.84, 0.61, 0.33), 4: (0.89, 0.64, 0.335, 0.17)}
 
 
 def _refine(codebooks: Tensor, vectors: Tensor, beam: int) -> Tensor:
@@ -32,15 +33,19 @@ def _refine(codebooks: Tensor, vectors: Tensor, beam: int) -> Tensor:
     return codebooks + update.view_as(codebooks).to(codebooks)
 
 
-def _kmeans_by_stage(vectors: Tensor, stages: int) -> Tensor:
-    found = []
-    for stage in range(stages):
-        codebook = vectors[None, stage * ENTRIES : (stage + 1) * ENTRIES]
-        for _ in range(_KMEANS_ROUNDS):
-            codebook = _refine(codebook, vectors, beam=1)
-        vectors = vectors - sum_entries(codebook, beam_search(vectors, codebook, beam=1))
-        found.append(codebook)
-    return torch.cat(found)
+def _e8_entries() -> Tensor:
+    """The E8 lattice's 240 shortest vectors, with an RMS of 1, and 16 of the next length."""
+    axes = torch.cat([torch.eye(D_SUB), -torch.eye(D_SUB)])
+    pairs = 2 * axes[torch.combinations(torch.arange(len(axes)))].sum(1)
+    signs = torch.cartesian_prod(*[torch.tensor([-1.0, 1.0])] * D_SUB)
+    return torch.cat([pairs[pairs.any(1)], signs[signs.prod(1) > 0], 4 * axes]).float()
+
+
+def _start(stages: int, generator: torch.Generator) -> Tensor:
+    """From k-means' less even entries, refinement ends with 1 to 3% more error."""
+    noise = torch.randn(stages, D_SUB, D_SUB, generator=generator, dtype=torch.float32)
+    rotations: Tensor = torch.linalg.qr(noise).Q
+    return _e8_entries() @ rotations * noise.new_tensor(_SIZES[stages]).view(-1, 1, 1)
 
 
 def train_codebooks(
@@ -52,7 +57,7 @@ def train_codebooks(
     device: torch.device | str = "cpu",
     progress: bool = True,
 ) -> Tensor:
-    """Trains codebooks on unit Gaussians: k-means stage by stage, then all stages jointly.
+    """Trains codebooks on unit Gaussians: all stages jointly, from rotations of the E8 lattice.
 
     The entries are rounded to multiples of 1/16, which the quickest product needs.
 
@@ -60,7 +65,7 @@ def train_codebooks(
         bits: Per weight: 2, 3 or 4.
         rounds: Of joint refinement.
         samples: Fresh vectors per round, at least `256 * bits`.
-        seed: Chooses the vectors. The global random state is not touched.
+        seed: Chooses the rotations and the vectors. The global random state is not touched.
         device: Where the search runs.
         progress: Shows a bar on stderr.
 
@@ -79,7 +84,7 @@ def train_codebooks(
     def draw() -> Tensor:
         return torch.randn(samples, D_SUB, generator=generator, dtype=torch.float32).to(device)
 
-    codebooks = _kmeans_by_stage(draw(), stages)
+    codebooks = _start(stages, generator).to(device)
     for _ in trange(rounds, desc=f"Training {bits}-bit codebooks", disable=not progress):
         codebooks = _refine(codebooks, draw(), DEFAULT_BEAM)
     return round_to_grid(codebooks.half())
