@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from fastkern import codec
 from fastkern.codec import QuantizedLinear
 from tests.codec.support import relative_error
 
@@ -100,15 +101,17 @@ def test_a_write_takes_effect(layer, write, mode):
 
 
 def test_a_change_below_the_rounding_error_survives(device):
-    layer = QuantizedLinear.from_linear(nn.Linear(128, 128, device=device), 3)
-    # The second write returns to the first grid, which still pulls a little.
-    for tolerance in (0.15, 0.4):
+    # Calibration gives the rows' scales both signs.
+    packed = codec.encode(torch.randn(128, 128, device=device), 3, hessian=torch.eye(128))
+    layer, other = (QuantizedLinear(packed, None, torch.float32) for _ in range(2))
+    for _ in range(3):
         before = layer.dequantize()
         change = 0.03 * before.std() * torch.randn_like(before)
         with pytest.warns(UserWarning, match="encodes it again"):
             layer.weight.data += change
         kept = ((layer.dequantize() - before) * change).sum() / change.square().sum()
-        assert kept.item() == pytest.approx(1, abs=tolerance)
+        assert kept.item() == pytest.approx(1, abs=0.15)
+    assert torch.equal(other.codebooks.cpu(), codec.default_codebooks(3))
 
 
 def test_writing_the_same_values_changes_nothing(layer):

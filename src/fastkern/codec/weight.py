@@ -211,19 +211,19 @@ class _Source:
 
 @torch.no_grad()
 def _encode_into(packed: PackedWeight, weight: Tensor) -> None:
-    """Keeps the layer's codebooks and signs, and its tensors' storage."""
+    """Keeps the layer's signs, and its tensors' storage."""
     bits = len(packed.codebooks) * BITS_PER_STAGE
     seeded = encode(torch.zeros_like(weight[:1]), bits, beam=1, progress=False).signs
-    # The old weight lies on the codebooks' grid, so rounding would undo any small change. Under
-    # scales of the opposite sign, the grid is an unrelated one.
-    side = -1 if packed.scales.float().sum() * packed.row_scales.sign().sum() >= 0 else 1
-    signed = weight * (side * seeded * packed.signs)
-    new = encode(signed, bits, codebooks=packed.codebooks, progress=False)
+    # The old weight is a sum of entries, so rounding to those would undo any small change. With
+    # their coordinates in another order, the sums are unrelated and as good.
+    codebooks = packed.codebooks.roll(1, -1)
+    new = encode(weight * (seeded * packed.signs), bits, codebooks=codebooks, progress=False)
     warnings.warn(
         "writing to a quantised weight encodes it again without calibration, which adds to its "
         "error; to merge an adapter exactly, dequantise the model first",
         stacklevel=1,
     )
+    packed.codebooks.copy_(codebooks)
     packed.indices.copy_(new.indices)
     packed.scales.copy_(new.scales)
-    packed.row_scales.copy_(side * new.row_scales)
+    packed.row_scales.copy_(new.row_scales)
