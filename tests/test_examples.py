@@ -29,6 +29,7 @@ def test_quantize_llm(tmp_path):
     assert re.search(r"2 bits: 57\.\d MB, perplexity \d.*\n  'The capital of France is.", output)
 
 
+@pytest.mark.slow
 def test_prune_between_layers():
     output = run("prune_between_layers.py")
     padded, alone = re.findall(r"(?:padded|alone): (.*)", output)

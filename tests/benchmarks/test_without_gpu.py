@@ -48,6 +48,7 @@ def test_every_kernel_is_simulated_for_some_series_and_is_right():
     assert simulated == CUDA_CPP | TRITON
 
 
+@pytest.mark.slow
 def test_a_spill_is_counted(monkeypatch):
     monkeypatch.setattr("fastkern.mamba3.planning.step.streams", lambda *_: True)
     monkeypatch.setattr("fastkern.mamba3.planning.step.step_blocks", lambda _: 8)

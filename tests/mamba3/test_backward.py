@@ -89,7 +89,7 @@ def check_gradients(backend, mixer, u, cuts, tolerance=None):
     ("config", "dtype", "cuts"),
     [
         (SISO, torch.float32, [33, 2]),
-        (MIMO, torch.bfloat16, [3, 9]),
+        slow(MIMO, torch.bfloat16, [3, 9]),
         slow(SISO, torch.bfloat16, [129, 64]),
         slow(SISO, torch.float16, [33, 2]),
         slow(MIMO, torch.float32, [16, 9]),
@@ -245,6 +245,7 @@ def test_saturated_terms(backend, name, values):
     assert_all_near(found, wanted, 1e-4)
 
 
+@pytest.mark.slow
 def test_autocast_and_checkpointing(backend):
     mixer = make(SISO, device_of(backend))
     u = tokens(mixer, 2, 9).requires_grad_()

@@ -36,8 +36,7 @@ def scans(mixer, gpu):
 @pytest.mark.parametrize(
     ("arch", "kind"),
     [
-        (90, "bf16 SISO"),
-        *(slow(arch, "bf16 SISO") for arch in (80, 86, 100)),
+        *(slow(arch, "bf16 SISO") for arch in (80, 86, 90, 100)),
         slow(120, "bf16 MIMO"),
         *(slow(arch, "fp16 MIMO") for arch in (80, 89, 90)),
         *(slow(arch, "fp32 SISO") for arch in (80, 90, 100)),

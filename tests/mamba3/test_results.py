@@ -55,7 +55,8 @@ def check_all_paths(mixer, batch, cuts):
 
 
 @both_kinds
-@pytest.mark.parametrize("dtype", [slow(torch.float32), slow(torch.float16), torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.slow
 def test_dtypes(backend_device, config, dtype):
     check_all_paths(make(config, backend_device, dtype), 2, [65, 18, 2])
 
@@ -64,7 +65,7 @@ def test_dtypes(backend_device, config, dtype):
     "config",
     [
         {"d_model": 15, "d_state": 10, "headdim": 5, "ngroups": 3, "is_outproj_norm": True},
-        {"d_model": 24, "d_state": 46, "headdim": 24, "is_mimo": True, "mimo_rank": 3},
+        slow({"d_model": 24, "d_state": 46, "headdim": 24, "is_mimo": True, "mimo_rank": 3}),
         {"d_model": 1, "d_state": 2, "headdim": 1, "rope_fraction": 1.0},
         SISO | {"is_mimo": True, "mimo_rank": 1, "ngroups": 2, "a_activation": "softplus"},
         slow(SISO | {"is_mimo": True, "mimo_rank": 16, "expand": 1}),

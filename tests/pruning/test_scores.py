@@ -20,6 +20,7 @@ def check(*inputs, **options):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("tile", range(3))
+@pytest.mark.slow
 def test_every_tile(backend_device, monkeypatch, dtype, tile):
     tiles = scores.score_tiles
     monkeypatch.setattr(scores, "score_tiles", lambda *sizes: [sorted(tiles(*sizes))[tile]])

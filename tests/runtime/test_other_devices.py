@@ -28,6 +28,7 @@ for entry in registry.entries():
 """
 
 
+@pytest.mark.slow
 def test_every_op_refuses_lazy_tensors():
     run = subprocess.run([sys.executable, "-c", ON_LAZY_TENSORS], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr

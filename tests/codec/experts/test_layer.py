@@ -53,6 +53,7 @@ def routed(tokens=5, dtype=torch.float32, device="cpu", seed=0):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_results_and_gradients_match_the_dense_module(backend, kind):
     device, dense = "cuda" if backend == "cuda" else "cpu", dense_experts(kind)
     layer = quantized(dense, bits=4)

@@ -267,6 +267,7 @@ def test_the_landing_page_does_not_grow_with_the_history(tmp_path):
     assert sizes[1] < 1.05 * sizes[0]
 
 
+@pytest.mark.slow
 def test_every_value_that_comes_with_the_repository_is_shown(tmp_path):
     runs = list(store.runs([store.SHIPPED]))
     branch = checkout.find_commit("HEAD") and checkout.git("rev-list", "--first-parent", "HEAD")
