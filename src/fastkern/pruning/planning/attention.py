@@ -120,7 +120,8 @@ def rater_attention(
     probabilities = Launch(
         probability_kernel,
         grid=(batch * stored_tiles * token_tiles, 1, 1),
-        warps=tile.warps,
+        # With four warps, it spills on sm_80.
+        warps=8 if gpu.arch == 80 else tile.warps,
         arguments={
             **arguments,
             "out_ptr": out.pointer(),
