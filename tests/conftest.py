@@ -5,8 +5,8 @@ import torch
 
 
 def pytest_collection_modifyitems(items):
-    # These are the longest, and at the end they would leave the other workers idle.
-    items.sort(key=lambda item: item.path.name != "test_properties.py")
+    # These hold the longest tests, which at the end would leave the other workers idle.
+    items.sort(key=lambda item: not item.nodeid.startswith(("tests/history", "tests/test_prop")))
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):
