@@ -32,11 +32,11 @@ def test_planning(family, arch):
 @pytest.mark.parametrize("arch", [86, 89, 100, 120])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_kernel_compiles_and_fits(family, arch):
-    """The families' own tests compile more than the first and last variant, for sm_80 and sm_90."""
+    """The families' own tests compile more variants, for sm_80 and sm_90."""
     variants = {}
     for launch in planned(family, GPUS[arch]):
         variants.setdefault(launch.name, {})[launch.variant] = launch
     for launches in variants.values():
         every = list(launches.values())
-        for found in machine_code.resources(every[:: max(len(every) - 1, 1)]):
+        for found in machine_code.resources(every[:: max(len(every) // 3, 1)]):
             assert found.shared_bytes <= GPUS[arch].shared_bytes, found

@@ -26,12 +26,11 @@ SERIES += r"|vae\.Cpu"
 def test_every_fault_is_named_and_nothing_else(tmp_path):
     project = Project(tmp_path)
     head = project.commit()
-    parts = f"--only faults --only find --bench '{SERIES}'", "--only identical --bench Sim.*fwht"
-    tables = [project.make("drill", f"DRILL_ARGS=--comparisons 1 {part}") for part in parts]
-    assert [row[0] for table in tables for row in rows(table) if row[1] == "yes"] == [
+    table = project.make("drill", f"DRILL_ARGS=--comparisons 1 --bench '{SERIES}'")
+    assert [row[0] for row in rows(table) if row[1] == "yes"] == [
         *("an extra rounding", "a wrong last element", "NaN", "a crash", "a deleted op"),
         *("a new spill", "only a whole model slower", "false alarms beside the faults"),
-        *("asv find: a wrong last element", "false alarms, identical code 1"),
+        *("false alarms, identical code 1", "asv find: a wrong last element"),
     ]
     assert (project.git("rev-parse", "HEAD"), project.git("status", "--porcelain")) == (head, "")
 
