@@ -35,14 +35,13 @@ def _names(peers: Iterable[str]) -> str:
     return "; ".join(sorted(set(peers), key=str.lower))
 
 
-def _kernels(cases: Cases) -> str:
+def _kernels(tracked: Snapshot) -> str:
     rows = []
-    for family in standings.in_order({case["family"] for case in cases} - {_MODELS}):
-        found = standings.of_family({"cases": cases}, family)
-        peers = (peer for case in cases if case["family"] == family for peer in case["peers"])
-        rows.append((family, *(standings.cell(found[clock]) for clock in _CLOCKS), _names(peers)))
-    headers = "kernels", *(f"speed-up in {clock}" for clock in _CLOCKS.values()), "peers"
-    return verdict.table(rows, headers)
+    for family, cells in standings.speedups(tracked).items():
+        own = (case for case in tracked["cases"] if case["family"] == family)
+        if family != _MODELS:
+            rows.append((family, *cells, _names(peer for case in own for peer in case["peers"])))
+    return verdict.table(rows, ("kernels", *standings.SPEEDUP_HEADERS, "peers"))
 
 
 def _models(cases: Cases) -> str:
@@ -85,7 +84,7 @@ def tables(tracked: Snapshot, parts: Cases) -> dict[str, str]:
     return {
         "source": f"Stored at `{tracked['commit'][:7]}` on one {device}, with {versions}.",
         "models": _models(parts),
-        "kernels": _kernels(tracked["cases"]),
+        "kernels": _kernels(tracked),
         "losses": _losses([*tracked["cases"], *parts]),
     }
 

@@ -41,8 +41,8 @@ def _medians(case: dict[str, Any]) -> dict[str, Any]:
     return {"family": case["family"], "runs_on": case["runs_on"], "key": case["case"], **own}
 
 
-def take(compare_flags: Sequence[str], is_part: bool = False) -> Snapshot:
-    flags = ["--tracked"] * (not is_part) + ["--backend", "source", *compare_flags]
+def take(compare_flags: Sequence[str], part: str | None = None) -> Snapshot:
+    flags = ["--tracked"] * (not part) + ["--backend", "source", *compare_flags]
     with tempfile.NamedTemporaryFile() as file, redirect_stdout(sys.stderr):
         compare.main(["--output", file.name, *flags])
         cases = list(map(_medians, json.load(file)["cases"]))
@@ -55,7 +55,7 @@ def take(compare_flags: Sequence[str], is_part: bool = False) -> Snapshot:
         "kernels": [],
     }
     with suppress(Unsupported):
-        snapshot["kernels"] = [] if is_part else kernels.rows()
+        snapshot["kernels"] = [] if part else kernels.rows()
     return snapshot
 
 
@@ -76,8 +76,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     name = Path(register.register(), store.snapshot_name(checkout.commit("HEAD"), options.part))
     with store.every_store() as stores:
         stored = [folder / name for folder in (options.store, *stores) if (folder / name).exists()]
-        snapshot = store.load_snapshot(stored[0]) if stored else None
-    snapshot = snapshot or take(compare_flags, bool(options.part))
+        snapshot = store.load_snapshot(stored[0]) if stored else take(compare_flags, options.part)
     if wrong := [" ".join(case["key"]) for case in snapshot["cases"] if not case["ours"]]:
         raise Refusal(f"nothing was stored, because fastkern is wrong in {', '.join(wrong)}")
     store.add_packed(options.store / name, snapshot)

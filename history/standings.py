@@ -10,6 +10,7 @@ from history import verdict
 
 # The clocks and the yardstick, as a snapshot names them.
 GPU, WALL, FLOOR = "gpu", "wall", "floor"
+SPEEDUP_HEADERS = "speed-up in GPU time", "speed-up in wall time"
 Snapshot = dict[str, Any]
 
 
@@ -52,11 +53,11 @@ def standing(ratios: Iterable[float | None]) -> Standing | None:
 
 def of_family(snapshot: Snapshot, family: str) -> dict[str, Standing | None]:
     cases = [case for case in snapshot["cases"] if case["family"] == family]
-    speedups = {
+    by_clock = {
         clock: standing(found[0] for case in cases if (found := best_peer(case, clock)))
         for clock in (GPU, WALL)
     }
-    return speedups | {FLOOR: standing(map(over_floor, cases))}
+    return by_clock | {FLOOR: standing(map(over_floor, cases))}
 
 
 def cell(found: Standing | None) -> str:
@@ -66,9 +67,15 @@ def cell(found: Standing | None) -> str:
     return f"{found.mean:.2f}\N{MULTIPLICATION SIGN}{spread}"
 
 
-def headline(snapshot: Snapshot) -> str:
-    rows = []
+def speedups(snapshot: Snapshot) -> dict[str, tuple[str, str]]:
+    """Each family's cells under `SPEEDUP_HEADERS`."""
+    cells = {}
     for family in in_order({case["family"] for case in snapshot["cases"]}):
         found = of_family(snapshot, family)
-        rows.append((family, cell(found[GPU]), cell(found[WALL])))
-    return verdict.table(rows, ("family", "speed-up in GPU time", "speed-up in wall time"))
+        cells[family] = cell(found[GPU]), cell(found[WALL])
+    return cells
+
+
+def headline(snapshot: Snapshot) -> str:
+    rows = [(family, *cells) for family, cells in speedups(snapshot).items()]
+    return verdict.table(rows, ("family", *SPEEDUP_HEADERS))

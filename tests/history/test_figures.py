@@ -4,6 +4,7 @@ import pytest
 
 from history import figures, peers, store
 from history.checkout import Refusal
+from tests.history import standin
 from tests.history.site.synthetic import History
 
 
@@ -18,8 +19,7 @@ def snapshot(*cases):
 
 
 def rows(table):
-    lines = table.replace("\N{MULTIPLICATION SIGN}", "x").splitlines()[2:]
-    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
+    return standin.rows(table.replace("\N{MULTIPLICATION SIGN}", "x"))
 
 
 def test_a_model_stands_against_its_quickest_peer_at_full_depth():

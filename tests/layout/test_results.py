@@ -75,7 +75,7 @@ def test_common_views(backend, op, kind):
 
 
 @pytest.mark.parametrize("op", ["add_bias_ncdhw", "time_unshuffle2", "update_cache2_ncdhw"])
-@pytest.mark.parametrize("start", [slow(0), 3])
+@pytest.mark.parametrize("start", [0, 3])
 @pytest.mark.slow
 def test_long_rows_of_odd_length(backend, op, start):
     def view(*shape):
