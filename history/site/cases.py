@@ -176,6 +176,7 @@ class CaseOnMachine:
                 ("asv's graph", self.story.graph_url(machine, column)),
             ],
             "values": listed(machine.real[:, column]),
+            "newHosts": machine.new_hosts(column),
             "faults": {row: FAULTS[machine.faults[row, column]] for row in faulty},
             "references": self._references(column),
             "ranges": self._ranges(column),

@@ -29,6 +29,7 @@ def _machine(machine: Machine) -> dict[str, Any]:
         "label": machine.label,
         "facts": machine.facts,
         "measured": machine.commits.tolist(),
+        "hosts": machine.hosts[machine.sources.min(axis=1)].tolist(),
         "upgrades": [
             {"good": good, "bad": bad, "status": UPGRADE, "label": text}
             for good, bad, text in machine.upgrades()
@@ -48,11 +49,15 @@ def _write_comparisons(story: Story, folder: Path) -> None:
         threshold = (1 + story.rules.thresholds[column]) ** unit.power - 1
         title = series.title(suite.names[column].benchmark).removeprefix(f"{case.family}, ")
         first = known_cases.setdefault((case.name, case.title, case.family), len(known_cases))
-        second = known_benchmarks.setdefault((title, unit.name, threshold), len(known_benchmarks))
+        about = title, unit.name, threshold, suite.is_raw_wall_time(column)
+        second = known_benchmarks.setdefault(about, len(known_benchmarks))
         pairs.append((first, second))
     listing = {
         "cases": [{"name": n, "caseTitle": t, "family": f} for n, t, f in known_cases],
-        "benchmarks": [{"title": t, "unit": u, "threshold": h} for t, u, h in known_benchmarks],
+        "benchmarks": [
+            {"title": t, "unit": u, "threshold": h, "isRawWallTime": w}
+            for t, u, h, w in known_benchmarks
+        ],
         "series": pairs,
     }
     _write(folder / "series.js", listing)

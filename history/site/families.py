@@ -72,5 +72,8 @@ class Card:
         """Time over the first commit's. Each step compares the cases that both its commits have."""
         table = self._table(columns)
         changes = np.diff(np.log(np.where(table > 0, table, np.nan)), axis=0, prepend=np.nan)
+        rows = np.flatnonzero(~np.isnan(self.machine.real[:, columns]).all(axis=1))
+        for place, column in enumerate(columns):
+            changes[np.isin(rows, self.machine.new_hosts(column)), place] = np.nan
         means = np.nansum(changes, axis=1) / np.maximum((~np.isnan(changes)).sum(axis=1), 1)
         return _trend(np.exp(np.cumsum(means)), _TIME_SPAN)

@@ -17,7 +17,8 @@ from history.site.suite import Suite
 
 FAULTS = ("", "failed", verdict.WRONG, verdict.NAN, verdict.CRASHES)
 """By their codes in `Machine.faults`."""
-_FACTS = {"cpu": "host", "torch": "torch", "triton": "Triton", "python": "Python"}
+_HOST = "cpu"
+_FACTS = {_HOST: "host", "torch": "torch", "triton": "Triton", "python": "Python"}
 
 
 def real_values(suite: Suite, stored: np.ndarray) -> np.ndarray:
@@ -37,8 +38,9 @@ def carried_forward(values: np.ndarray) -> np.ndarray:
 
 
 def difference(old: Environment, new: Environment) -> str:
-    """As in `torch 2.13.0 → 2.14.1`."""
-    pairs = ((key, old.params.get(key), new.params.get(key)) for key in old.params | new.params)
+    """As in `torch 2.13.0 → 2.14.1`. Another host is no upgrade, and so no difference."""
+    keys = (key for key in old.params | new.params if key != _HOST)
+    pairs = ((key, old.params.get(key), new.params.get(key)) for key in keys)
     return ", ".join(f"{key} {a or 'none'} → {b or 'none'}" for key, a, b in pairs if a != b)
 
 
@@ -68,7 +70,7 @@ class Machine:
 
     def __init__(self, suite: Suite, environments: Sequence[Environment]) -> None:
         """The current environment comes first. Where two measured a cell, the earlier counts."""
-        self.environments, self.params = environments, environments[0].params
+        self._suite, self.environments, self.params = suite, environments, environments[0].params
         self.commits = np.unique(np.concatenate([each.commits for each in environments]))
         self.stored = np.full((len(self.commits), len(suite.names)), np.nan)
         self.sources = np.full(self.stored.shape, len(environments), dtype=np.int16)
@@ -77,6 +79,9 @@ class Machine:
             rows, has = np.searchsorted(self.commits, each.commits), ~np.isnan(each.values)
             self.stored[rows] = np.where(has, each.values, self.stored[rows])
             self.sources[rows] = np.where(has, index, self.sources[rows])
+        hosts = [each.params.get(_HOST, "") for each in environments]
+        self.hosts = np.array([*hosts, ""])
+        """By the index of an environment."""
         self.real = real_values(suite, self.stored)
         self.faults = _fault_codes(suite, self.stored, self.real)
         measured = self.stored > SKIPPED
@@ -101,13 +106,21 @@ class Machine:
     def has_ended(self, column: int) -> bool:
         return bool((self.stored[self.last_rows[column] :, column] == SKIPPED).any())
 
+    def new_hosts(self, column: int) -> list[int]:
+        """The rows at which a raw wall time is from another host than the one before it."""
+        rows = np.flatnonzero(
+            ~np.isnan(self.real[:, column]) & self._suite.is_raw_wall_time(column)
+        )
+        hosts = self.hosts[self.sources[rows, column]]
+        return rows[1:][hosts[1:] != hosts[:-1]].tolist()
+
     def upgrades(self) -> Iterator[tuple[int, int, str]]:
         """The measured commits on either side of each change of environment, and what changed."""
         rows = zip(self.commits.tolist(), self.sources.min(axis=1), strict=True)
         known = [(at, self.environments[i]) for at, i in rows if i < len(self.environments)]
         for (before, old), (after, new) in itertools.pairwise(known):
-            if old is not new:
-                yield before, after, difference(old, new)
+            if old is not new and (text := difference(old, new)):
+                yield before, after, text
 
 
 def _tell_apart(machines: Sequence[Machine]) -> None:

@@ -135,7 +135,16 @@ def _steps(suite: Suite, machine: Machine, column: int, rules: Rules) -> Iterato
     is_judged = machine.commits >= rules.first_commits[column]
     rows = np.flatnonzero(~np.isnan(machine.real[:, column]) & is_judged)
     sources, levels, upgrades = machine.sources[rows, column], [], []
-    for start, end in itertools.pairwise([0, *np.flatnonzero(np.diff(sources)) + 1, len(rows)]):
+    new_hosts = machine.new_hosts(column)
+
+    def upgrade(start: int) -> str:
+        pair = (machine.environments[each] for each in sources[start - 1 : start + 1])
+        return machines.difference(*pair)
+
+    cuts = [
+        at for at in np.flatnonzero(np.diff(sources)) + 1 if upgrade(at) or rows[at] in new_hosts
+    ]
+    for start, end in itertools.pairwise([0, *cuts, len(rows)]):
         upgrades += [len(levels)] if levels else []
         for each in steps.levels(machine.stored[rows[start:end], column], threshold):
             levels.append(each._replace(start=start + each.start, end=start + each.end))
@@ -155,10 +164,9 @@ def _steps(suite: Suite, machine: Machine, column: int, rules: Rules) -> Iterato
 
     for index in upgrades:
         low, high = sorted(each.median for each in levels[index - 1 : index + 1])
-        if high - low > threshold * abs(low):
-            start = levels[index].start
-            pair = (machine.environments[each] for each in sources[start - 1 : start + 1])
-            yield step([index], index, UPGRADE, machines.difference(*pair))
+        start = levels[index].start
+        if high - low > threshold * abs(low) and rows[start] not in new_hosts:
+            yield step([index], index, UPGRADE, upgrade(start))
 
     def entry(index: int) -> accepted.Entry | None:
         value = Value(levels[index].median, unit=unit)

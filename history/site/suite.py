@@ -85,6 +85,10 @@ class Suite:
     def unit(self, column: int) -> units.Unit:
         return units.of(self.stored_unit(column))
 
+    def is_raw_wall_time(self, column: int) -> bool:
+        """Whether the series is a time that depends on the host."""
+        return self.unit(column).name == "s" and self.names[column].track != "track_gpu_time"
+
     def sibling(self, column: int, track: str) -> int | None:
         """The column of another track of the same class and parameters."""
         return self.column.get(self.names[column].of_track(track))

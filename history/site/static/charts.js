@@ -85,11 +85,13 @@ function drawChart(canvas, legend, series, { site, machine, first, last, isLog, 
   const range = yRange(values.length ? values : [0], references, isLog);
   const [size, unitName] = scaledUnit(Math.max(...values.map(Math.abs), 0), series.unit);
   const faults = points.filter((point) => point.fault);
+  const isNewHost = (point) => series.newHosts.includes(point.row);
 
   const line = {
     // A null breaks the line, so a commit that failed never looks healthy.
     data: points, borderColor: colour("link"), backgroundColor: colour("link"), borderWidth: 1.5,
     pointRadius: points.length > 80 ? 1 : 3,
+    segment: { borderColor: ({ p1DataIndex }) => (isNewHost(points[p1DataIndex]) ? "transparent" : undefined) },
   };
   const marks = {
     data: faults.map((point) => ({ ...point, y: 0.92 })), yAxisID: "marks", showLine: false,
@@ -105,6 +107,7 @@ function drawChart(canvas, legend, series, { site, machine, first, last, isLog, 
   ];
   legend.replaceChildren(
     ...references.map((each) => legendEntry(each, series.unit, range)),
+    ...(points.slice(1).some(isNewHost) ? [el("li", {}, "The line breaks where the host changes.")] : []),
     ...[...new Set(faults.map((point) => point.fault))].map((fault) => el("li", { class: "bad" }, `${faultMark(fault).sign} ${fault}`)),
   );
 

@@ -20,11 +20,15 @@ PLOT = "const plot = $('#main-graph').data('plot');"
 
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
-    """The same site twice: with a remote on the test's own server, and with none."""
+    """One site with a remote on the test's own server and with none, and one of two hosts."""
     folder = tmp_path_factory.mktemp("sites")
     with browsing(folder) as browser:
         browser.history = synthetic.planted(folder / "linked", f"{browser.address}/forge.git")
         synthetic.planted(folder / "unlinked")
+        moved = synthetic.History(folder / "moved", 2)
+        moved.add(0, cpu="a")
+        moved.add(1, synthetic.changed({"time_alone|gpu_time.*slow.*1x8": 3e-5}), cpu="b")
+        moved.build()
         for commit in browser.history.commits:
             page = folder / "forge" / "commit" / commit / "index.html"
             page.parent.mkdir(parents=True)
@@ -203,6 +207,16 @@ def test_any_two_commits_or_machines_can_be_compared(browser):
     assert "fine 1x8 kernels sm_90: spills 16 bytes 0 bytes ▼ better" in texts(browser, "#rows tr")
     browser.click("#rows a", "Typed")
     assert reading(browser, "time_call") == "2 s"
+
+
+def test_wall_times_from_two_hosts_are_neither_joined_nor_judged(browser):
+    browser.open(case_page("plain/time_alone", site="moved/html/"))
+    assert "The line breaks where the host changes." in texts(browser, "#charts li")
+    browser.click("#compare")
+    assert texts(browser, "#rows tr") == [
+        "slow 1x8 kernels GPU: GPU time 10 µs 30 µs ▲ 3.00x worse"
+    ]
+    assert texts(browser, "#count")[0].endswith("from two hosts are not judged: 1.")
 
 
 @pytest.mark.parametrize(

@@ -115,6 +115,38 @@ def test_no_commit_is_blamed_for_an_upgrade_and_none_is_excused(history, times, 
     assert with_times(history, times).open_regressions() == expected
 
 
+def with_wall_times(history, times):
+    """Each is a multiple of the usual time, and a host."""
+    for at, (time, host) in enumerate(times):
+        history.add(at, changed({r"\.time": time * 1e-5}), cpu=host)
+    return history.build()
+
+
+def test_raw_wall_times_from_another_host_are_no_step(history):
+    with_wall_times(history, [(1, "a"), (1, "a"), (3, "b"), (3, "b"), (1, "c")])
+    assert (history.story.every_finding.popitem()[1], len(history.story.machines)) == ([], 1)
+    assert history.data("site")["machines"][0]["upgrades"] == []
+    assert history.case("plain/time_alone")[1]["series"][0]["newHosts"] == [2, 4]
+
+
+def test_a_trend_leaves_out_the_change_of_host(history):
+    lines = with_wall_times(history, [(1, "a"), (3, "b"), (3.3, "b")]).lines()
+    assert "Time: 1.10x the first" in lines
+
+
+def test_a_raw_wall_time_that_rises_on_one_host_stays_open_on_the_next(history):
+    found = with_wall_times(history, [(1, "a"), (3, "a"), (6, "b")]).open_regressions()
+    assert ("plain.time_alone", "time of alone", 0, 1) in found
+    assert {each[2:] for each in found} == {(0, 1)}
+
+
+def test_another_host_excuses_no_other_series(history):
+    history.add(0, cpu="a")
+    history.add(1, time_of("slow", 20), cpu="b")
+    assert history.build().open_regressions() == [(SLOW, "GPU time", 0, 1)]
+    assert history.case("kernels/slow 1x8")[1]["series"][0]["newHosts"] == []
+
+
 def test_a_partial_run_after_an_upgrade_keeps_the_other_cases(history):
     history.add(0)
     cases = history.build().data("box/cases")
