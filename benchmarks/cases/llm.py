@@ -105,6 +105,21 @@ def with_layers(model: nn.Module, layers: list[nn.Module]) -> nn.Module:
     return copy.deepcopy(model, replaced | {id(each): each for each in model.parameters()})
 
 
+class _Widened(nn.Module):
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__()
+        self.narrow = weight.data
+
+    def forward(self, x: Tensor) -> Tensor:
+        return nn.functional.linear(x, self.narrow.float())
+
+
+def in_fp32(model: nn.Module) -> nn.Module:
+    """A copy that casts each projection's weight only for its call, to need little memory."""
+    replaced = {id(each): _Widened(each.weight) for each in projections(model)}
+    return copy.deepcopy(model, replaced).float()
+
+
 class HummingLinear(nn.Module):
     """Humming's layer, with groups of 128 and perhaps its rotation in blocks of 128."""
 

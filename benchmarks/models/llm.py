@@ -91,7 +91,7 @@ class Llama(_Quantized):
 
     def truth(self, inputs: Inputs) -> Truth:
         tokens, model, _ = inputs
-        return common.exact(_logits(copy.deepcopy(model).float(), tokens), self.dtype)
+        return common.exact(_logits(llm.in_fp32(model), tokens), self.dtype)
 
     def ours(self, inputs: Inputs) -> Calls:
         tokens, model, packed = inputs
