@@ -13,6 +13,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import fastkern
+from fastkern.codec import experts
 from fastkern.runtime import registry
 from tests.backends import BACKENDS, interpreter, ops_interpreted
 from tests.machine_code import A100
@@ -84,13 +85,27 @@ def assert_matches_the_portable_path(entry, found, wanted):
         assert error <= 2 * allowed * exact.double().norm()
 
 
+def check_each_product_of_the_experts(entry, monkeypatch):
+    """The allowance is one op's, and the gate between their two products multiplies errors."""
+    kernel = experts.modules.GROUPED_LINEAR
+
+    def checked(*arguments):
+        on_cpu = (each.cpu() if torch.is_tensor(each) else each for each in arguments)
+        wanted, found = experts.reference.grouped_linear(*on_cpu), kernel(*arguments)
+        assert_matches_the_portable_path(entry, [found.cpu()], [wanted])
+        return wanted.to(found.device)
+
+    monkeypatch.setattr(experts.modules, "GROUPED_LINEAR", checked)
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 @every_entry
 @pytest.mark.parametrize("backend", BACKENDS[1:])
-def test_kernel_matches_reference(backend, entry, seed):
+def test_kernel_matches_reference(backend, entry, seed, monkeypatch):
     draws, device = Draws(f"{entry.name} {seed}"), "cuda" if backend == "cuda" else "cpu"
     dtype, call = draws.choice(entry.dtypes), (draws.sizes(entry), has_backward_kernel(entry))
     wanted = results(entry, registry.TensorFactory(dtype, "cpu", seed), *call)
+    check_each_product_of_the_experts(entry, monkeypatch)
     with ops_interpreted(backend == "interpreter"):
         found = results(entry, Scattered(dtype, device, seed, draws), *call)
     assert_matches_the_portable_path(entry, found, wanted)
