@@ -19,6 +19,7 @@ def rows_of(name, device=CPU):
     return contest.run(llm.named(name), contest.Settings(device, True, False, 0, 0)).rows
 
 
+@pytest.mark.unsanitized
 @pytest.mark.parametrize(
     ("device", "compiled"),
     [("cpu", ""), pytest.param("cuda", "compiled", marks=[pytest.mark.gpu, pytest.mark.slow])],

@@ -78,6 +78,7 @@ def test_an_older_pickle_finds_its_kernel():
     assert pickle.loads(pickle.dumps(layer)).is_on_grid
 
 
+@pytest.mark.unsanitized
 def test_one_compiled_graph_and_its_gradients_serve_any_length(device):
     torch.compiler.reset()
     layer = grid_layer(device=device)

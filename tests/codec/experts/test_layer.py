@@ -143,6 +143,7 @@ def test_nothing_compiles_after_a_warm_up():
 
 
 @pytest.mark.gpu
+@pytest.mark.unsanitized
 @pytest.mark.parametrize("tokens", [1, 40, 1000])
 def test_a_cuda_graph_follows_the_routing(tokens):
     layer = quantized(dense_experts(dtype=torch.bfloat16)).cuda()

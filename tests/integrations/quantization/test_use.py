@@ -22,6 +22,7 @@ QUICK = {"beam": 1, "progress": False}
 pytestmark = pytest.mark.filterwarnings("ignore:writing to a quantised", "ignore:fan_in_fan_out")
 
 
+@pytest.mark.unsanitized
 @pytest.mark.parametrize("kind", ["llama", "qwen3_moe", "gpt2", "t5"])
 def test_a_static_cache_generates_the_same(kind, tmp_path, device):
     model = load_quantized(kind, tmp_path, device)
