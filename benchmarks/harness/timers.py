@@ -10,7 +10,8 @@ import math
 import platform
 import statistics
 import time
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
@@ -175,16 +176,22 @@ def cold_gpu_clock(calls: Sequence[Call]) -> Clock:
     return clock
 
 
-def interleave(clocks: Mapping[Key, Clock], warmup: int, samples: int) -> dict[Key, list[float]]:
-    """Samples the clocks in turn, so that a drift in the machine's speed reaches all alike."""
-    taken: dict[Key, list[float]] = {key: [] for key in clocks}
+@contextmanager
+def no_garbage_collection() -> Iterator[None]:
     collecting = gc.isenabled()
     gc.disable()
     try:
-        for _ in range(warmup + samples):
-            for key, clock in clocks.items():
-                taken[key].append(clock())
+        yield
     finally:
         if collecting:
             gc.enable()
+
+
+def interleave(clocks: Mapping[Key, Clock], warmup: int, samples: int) -> dict[Key, list[float]]:
+    """Samples the clocks in turn, so that a drift in the machine's speed reaches all alike."""
+    taken: dict[Key, list[float]] = {key: [] for key in clocks}
+    with no_garbage_collection():
+        for _ in range(warmup + samples):
+            for key, clock in clocks.items():
+                taken[key].append(clock())
     return {key: values[warmup:] for key, values in taken.items()}

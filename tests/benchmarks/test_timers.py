@@ -1,7 +1,9 @@
+import gc
+
 import pytest
 import torch
 
-from benchmarks.harness import timers
+from benchmarks.harness import memory, timers
 
 
 def test_wall_time_is_per_call(monkeypatch):
@@ -28,6 +30,21 @@ def test_a_cold_graph_cycles_through_the_copies():
     before = torch.cat(counters)
     assert clock() > 0
     assert (torch.cat(counters) - before).tolist() == [timers.CALLS_PER_GRAPH / 4] * 4
+
+
+@pytest.mark.gpu
+@pytest.mark.unsanitized
+def test_older_garbage_does_not_hide_a_calls_peak():
+    gc.collect()
+    garbage = [torch.empty(2**20, device="cuda")]
+    garbage.append(garbage)
+    del garbage
+
+    def call():
+        enough_to_collect = [[] for _ in range(10 * gc.get_threshold()[0])]
+        return enough_to_collect, torch.empty(512, dtype=torch.uint8, device="cuda")
+
+    assert memory.peak_bytes(call) == 512
 
 
 def test_the_cpu_clock_stops_while_the_thread_waits_for_a_core(monkeypatch, tmp_path):
