@@ -62,17 +62,20 @@ class Card:
         self.error = _trend(np.fmax.reduce(table, axis=1, initial=0), _PERCENT_SPAN)
         self.worst = shares[np.argmax(np.nan_to_num(table[-1]))] if self.error else None
 
+    def _rows(self, columns: list[int]) -> np.ndarray:
+        """The machine's rows that measured any of the series."""
+        return np.flatnonzero(~np.isnan(self.machine.real[:, columns]).all(axis=1))
+
     def _table(self, columns: list[int]) -> np.ndarray:
-        """The commits that measured any of the series, each with all their newest values."""
+        """Each of `_rows`, with the newest values of all the series."""
         real, stored = self.machine.real[:, columns], self.machine.stored[:, columns]
         table = carried_forward(np.where(stored == SKIPPED, SKIPPED, real))
-        return np.where(table == SKIPPED, np.nan, table)[~np.isnan(real).all(axis=1)]
+        return np.where(table == SKIPPED, np.nan, table)[self._rows(columns)]
 
     def _time_trend(self, columns: list[int]) -> Trend | None:
         """Time over the first commit's. Each step compares the cases that both its commits have."""
-        table = self._table(columns)
+        rows, table = self._rows(columns), self._table(columns)
         changes = np.diff(np.log(np.where(table > 0, table, np.nan)), axis=0, prepend=np.nan)
-        rows = np.flatnonzero(~np.isnan(self.machine.real[:, columns]).all(axis=1))
         for place, column in enumerate(columns):
             changes[np.isin(rows, self.machine.new_hosts(column)), place] = np.nan
         means = np.nansum(changes, axis=1) / np.maximum((~np.isnan(changes)).sum(axis=1), 1)
