@@ -20,7 +20,9 @@ from benchmarks.harness.workers import Crash, Worker
 VISITS = 3
 # With this many, asv's 99% interval leaves out two outliers at either end.
 SAMPLES = VISITS * measuring.SAMPLES_PER_VISIT
-_MAX_WORKERS = 8
+_MAX_WORKERS = 16
+# For a worker's CUDA context and a usual case. A larger case is tried again alone.
+_GPU_BYTES_PER_WORKER = 4 * 2**30
 # Neighbouring cases share kernels, which one worker then compiles once.
 _NEIGHBOURS = 4
 
@@ -34,12 +36,26 @@ class Job(NamedTuple):
         return partial(step, self.case, torch.device(self.venue.device))
 
 
+def _gpu_bytes() -> int:
+    return torch.cuda.get_device_properties().total_memory
+
+
+def _workers_that_fit_the_gpu() -> int:
+    worker = Worker()
+    total = worker.run(_gpu_bytes)
+    worker.stop()
+    # Where CUDA cannot start, each case reports why.
+    return 1 if isinstance(total, Crash) else max(1, total // _GPU_BYTES_PER_WORKER)
+
+
 def _worker_count(jobs: Sequence[Job]) -> int:
     # A Neuron core serves one process at a time.
     if any(job.venue is measuring.NEURON for job in jobs):
         return 1
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(_MAX_WORKERS, cores or 1)
+    count = min(_MAX_WORKERS, cores or 1)
+    needs_gpu = any(job.venue is measuring.GPU for job in jobs)
+    return min(count, _workers_that_fit_the_gpu()) if needs_gpu else count
 
 
 def _examined(jobs: Sequence[Job], owners: list[Worker], terminal: TextIO) -> list[Record | None]:

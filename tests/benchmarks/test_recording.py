@@ -3,6 +3,7 @@ import signal
 import time
 from functools import partial
 from itertools import count
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -74,6 +75,18 @@ def test_a_case_that_found_no_memory_beside_others_is_tried_alone(monkeypatch, t
 
     monkeypatch.setitem(FAULTS, "crowded", crowded)
     assert not record("crowded")["crowded"].failure
+
+
+@pytest.mark.parametrize(
+    ("cores", "gib", "wanted"), [(64, 80, 16), (6, 80, 6), (64, 24, 6), (64, 2, 1), (64, None, 1)]
+)
+def test_workers_fit_the_cores_and_the_gpu(monkeypatch, cores, gib, wanted):
+    """Without a size, asking the GPU raises."""
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(cores), raising=False)
+    monkeypatch.setattr(
+        torch.cuda, "get_device_properties", lambda: SimpleNamespace(total_memory=gib * 2**30)
+    )
+    assert recording._worker_count([recording.Job(None, measuring.GPU, True)]) == wanted
 
 
 def test_runs_take_turns_with_an_accelerator(monkeypatch, tmp_path):
