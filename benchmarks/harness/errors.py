@@ -75,6 +75,7 @@ def _worst_ulps_apart(result: torch.Tensor, other: torch.Tensor) -> float:
     return max(_capped((a - b).abs() / ulp(b, result.dtype)).max().item() for a, b in pairs)
 
 
+@torch.no_grad()
 def measure(result: object, truth: Truth) -> Errors:
     """Always finite. A stray NaN, or a wrong type or shape, gives `WORST`."""
     if not isinstance(result, torch.Tensor):

@@ -85,3 +85,9 @@ def test_tolerance_tells_one_rounding_from_two(op, dtype):
 )
 def test_a_share_passes_one_exactly_where_the_tolerance_ends(found, allowed, is_within):
     assert (errors.share(found, allowed) <= 1) == is_within
+
+
+def test_a_result_that_requires_a_gradient_is_measured_like_any_other():
+    truth = Truth(torch.tensor([1.0, 2.0], dtype=torch.float64), torch.float16, 0.0)
+    result = torch.tensor([1 + 2**-10, 2.0], dtype=torch.float16, requires_grad=True)
+    assert errors.measure(result, truth).max_ulp == 1

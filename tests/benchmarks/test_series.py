@@ -19,7 +19,7 @@ RELEASED = json.loads(Path(__file__).with_name("series.json").read_text())
 
 # What turns a call into a stored value.
 METHOD = ("errors", "memory", "recording", "timers", "tracks", "trial")
-REVIEWED = ("1", "83f20b5935fe")
+REVIEWED = ("1", "d87341313398")
 
 
 def fingerprint(*sources):
