@@ -17,7 +17,9 @@ README = checkout.ROOT / "README.md"
 _MODELS = "models"
 # A smaller difference is within the timers' noise.
 _LEAST_LOSS = 1.03
-_CLOCKS = {GPU: "GPU time", WALL: "wall time"}
+_CLOCKS = {GPU: "GPU time", WALL: "wall time", "latency": "latency"}
+# A snapshot's names for a model as its library gives it.
+_STOCK = {"eager", "stock"}
 Cases = Sequence[dict[str, Any]]
 
 
@@ -44,18 +46,28 @@ def _kernels(tracked: Snapshot) -> str:
     return verdict.table(rows, ("kernels", *standings.SPEEDUP_HEADERS, "peers"))
 
 
+def _speedups(cases: Cases) -> list[tuple[float, str]]:
+    """Over each case's quickest peer, by GPU time where both have one."""
+    found = (standings.best_peer(case, GPU) or standings.best_peer(case, WALL) for case in cases)
+    return [each for each in found if each]
+
+
+def _with_stock_alone(case: dict[str, Any]) -> dict[str, Any]:
+    return case | {"peers": {name: case["peers"][name] for name in _STOCK & case["peers"].keys()}}
+
+
 def _models(cases: Cases) -> str:
     by_model = defaultdict(list)
     for case in cases:
-        found = standings.best_peer(case, GPU) or standings.best_peer(case, WALL)
-        if case["family"] == _MODELS and found:
-            by_model[case["runs_on"], standings.op(case)].append(found)
+        if case["family"] == _MODELS and case["peers"]:
+            by_model[case["runs_on"], standings.op(case)].append(case)
     rows = []
-    for (family, op), found in sorted(by_model.items()):
-        speedups, peers = zip(*found, strict=True)
-        speedup = standings.cell(standings.standing(speedups))
-        rows.append((f"`{op}`", family, speedup, _names(peers)))
-    headers = "whole model", "family", "speed-up", "quickest peers"
+    for (family, op), own in sorted(by_model.items()):
+        over_stock, over_best = _speedups([*map(_with_stock_alone, own)]), _speedups(own)
+        found = (standings.standing(ratio for ratio, _ in each) for each in (over_stock, over_best))
+        peers = _names(peer for _, peer in over_best)
+        rows.append((f"`{op}`", family, *map(standings.cell, found), peers))
+    headers = "whole model", "family", "over the stock model", "over the quickest peer", "which is"
     return verdict.table(rows, headers) if rows else ""
 
 

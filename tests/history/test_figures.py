@@ -22,32 +22,44 @@ def rows(table):
     return standin.rows(table.replace("\N{MULTIPLICATION SIGN}", "x"))
 
 
-def test_a_model_stands_against_its_quickest_peer_at_full_depth():
+def test_a_model_stands_against_the_stock_one_and_its_quickest_peer_at_full_depth():
     cut = case("models", "decode 1x8 layers=2", {"wall": 1}, "codec", eager={"wall": 100})
     parts = [
         case("models", "decode 1x8", {"wall": 1}, "codec", eager={"wall": 9}, rival={"wall": 4}),
         case("models", "decode 8x8", {"gpu": 2, "wall": 9}, "codec", eager={"gpu": 2, "wall": 90}),
+        case("models", "train 1x8", {"wall": 1}, "mamba3", rival={"wall": 2}),
+        case("models", "prefill 1x8", {"wall": 1}, "pruning", stock={"wall": 3}),
         case("models", "alone 1x8", {"wall": 1}, "layout"),
         case("codec", "product 1x8", {"gpu": 1}, dense={"gpu": 3}),
     ]
     found = figures.tables(snapshot(cut), parts)
     assert rows(found["models"]) == [
-        ["`decode`", "codec", "2.00x (1.00 to 4.00, 2 cases)", "eager; rival"]
+        [
+            "`decode`",
+            "codec",
+            "3.00x (1.00 to 9.00, 2 cases)",
+            "2.00x (1.00 to 4.00, 2 cases)",
+            "eager; rival",
+        ],
+        ["`train`", "mamba3", "no peer", "2.00x", "rival"],
+        ["`prefill`", "pruning", "3.00x", "3.00x", "stock"],
     ]
     assert rows(found["kernels"]) == []
 
 
-def test_each_peer_that_wins_is_named_with_the_worst_case_on_either_clock():
+def test_each_peer_that_wins_is_named_with_the_worst_case_on_any_clock():
     tracked = snapshot(
         case("codec", "product 1x8", {"gpu": 1.02}, dense={"gpu": 1}, rival={"gpu": 1}),
         case("codec", "product 2x8", {"gpu": 9}, dense={"gpu": 1}),
         case("layout", "pool 1x8", {"gpu": 1, "wall": 3}, eager={"gpu": 2, "wall": 2}),
+        case("models", "step 1x8", {"wall": 1, "latency": 5}, rival={"wall": 2, "latency": 4}),
     )
     # A part's figure replaces the tracked one, so that a case counts once.
     parts = [case("codec", f"product {n}x8", {"gpu": n}, dense={"gpu": 1}) for n in (2, 4)]
     assert rows(figures.tables(tracked, parts)["losses"]) == [
         ["`product`", "dense", "2 of 3", "4.00x the GPU time", "4x8"],
         ["`pool`", "eager", "1 of 1", "1.50x the wall time", "1x8"],
+        ["`step`", "rival", "1 of 1", "1.25x the latency", "1x8"],
     ]
 
 
