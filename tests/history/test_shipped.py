@@ -24,16 +24,15 @@ def test_every_stored_value_still_shows(suite):
         assert [each.median for each in shown] == [value for value in stored if value == value]
 
 
-def test_the_gelu_tail_is_accepted_at_its_stored_level_and_no_higher(suite):
-    runs = sorted(store.runs([store.SHIPPED]), key=lambda run: run["date"])
-    found = verdict.findings(*(asv_compat.read(run, suite) for run in runs[:2]))
-    errors = [each for each in found if each.fault == "error"]
-    assert {each.name.key[:2] for each in errors} == {("gelu_and_mul", "fp32")}
+def test_each_accepted_level_is_the_newest_stored_value_and_no_higher(suite):
+    newest = asv_compat.read(max(store.runs([store.SHIPPED]), key=lambda run: run["date"]), suite)
     entries = accepted.load(suite)
-    for each in errors:
-        higher = each.after._replace(median=1.11 * each.after.median)
-        assert accepted.covering(entries, each.name, each.after, "any")
-        assert not accepted.covering(entries, each.name, higher, "any")
+    assert entries
+    for entry in entries:
+        value = newest[entry.name]
+        higher = value._replace(median=1.11 * value.median)
+        assert accepted.covering(entries, entry.name, value, "any")
+        assert not accepted.covering(entries, entry.name, higher, "any")
 
 
 def test_every_benchmark_that_was_stored_is_still_in_the_suite():
