@@ -30,16 +30,20 @@ def _times(ratio: float) -> str:
 
 
 def _models(story: Story) -> Iterator[tuple[Machine, cases.CaseOnMachine, list[tuple[str, str]]]]:
-    """Each whole model, with the title and the newest value of each of its series."""
+    """Each whole model, with the title and the newest value of its first two kinds of series.
+
+    Those are its time and its error, if it has them. A case that is only compiled is left out.
+    """
     for machine in story.machines:
-        for case in story.cases(machine):
-            if case.family == MODELS:
-                shown, figures = cases.CaseOnMachine(story, machine, case), []
-                for column in shown.columns:
-                    stored = machine.stored[machine.last_rows[column], column]
-                    latest, unit = shown.latest(column), story.suite.stored_unit(column)
-                    figures.append((latest["title"], latest["fault"] or units.show(stored, unit)))
-                yield machine, shown, figures
+        for case in (each for each in story.cases(machine) if each.family == MODELS):
+            shown, figures = cases.CaseOnMachine(story, machine, case), {}
+            for column in shown.columns:
+                stored = machine.stored[machine.last_rows[column], column]
+                latest, unit = shown.latest(column), story.suite.stored_unit(column)
+                figure = latest["title"], latest["fault"] or units.show(stored, unit)
+                figures.setdefault(cases.kind(story.suite, column), figure)
+            if figures.keys() != {cases.SPILLED}:
+                yield machine, shown, [*figures.values()][:2]
 
 
 def _cards(story: Story, machine: Machine) -> list[families.Card]:

@@ -73,6 +73,10 @@ def test_a_fresh_clone_shows_them_and_a_users_run_leaves_them_alone(tmp_path):
         assert any("NVIDIA H100 80GB HBM3" in each.text for each in browser.all(".facts"))
         cards = [card.text for card in browser.all("[data-family]")]
         assert sum("Speed-up over the best peer" in text for text in cards) >= 5
+        models = [row.text for row in browser.all("#model-table tbody tr")]
+        assert len(models) >= 10
+        assert all("time" in row and "relative L2" in row for row in models)
+        assert any("over Humming" in row for row in models)
         browser.click("[data-family=codec] a", "Error")
         browser.click("#charts a", "asv's graph")
         browser.wait_for("#main-graph canvas")
