@@ -11,15 +11,13 @@ from typing import Any
 
 from history import checkout, standings, store, verdict
 from history.checkout import Refusal
-from history.standings import GPU, WALL, Snapshot
+from history.standings import GPU, LATENCY, STOCK_MODELS, WALL, Snapshot
 
 README = checkout.ROOT / "README.md"
 _MODELS = "models"
 # A smaller difference is within the timers' noise.
 _LEAST_LOSS = 1.03
-_CLOCKS = {GPU: "GPU time", WALL: "wall time", "latency": "latency"}
-# A snapshot's names for a model as its library gives it.
-_STOCK = {"eager", "stock"}
+_CLOCKS = {GPU: "GPU time", WALL: "wall time", LATENCY: "latency"}
 Cases = Sequence[dict[str, Any]]
 
 
@@ -46,14 +44,17 @@ def _kernels(tracked: Snapshot) -> str:
     return verdict.table(rows, ("kernels", *standings.SPEEDUP_HEADERS, "peers"))
 
 
-def _speedups(cases: Cases) -> list[tuple[float, str]]:
-    """Over each case's quickest peer, by GPU time where both have one."""
-    found = (standings.best_peer(case, GPU) or standings.best_peer(case, WALL) for case in cases)
-    return [each for each in found if each]
+def _over_quickest(cases: Iterable[dict[str, Any]]) -> tuple[str, str]:
+    """The speed-up over each case's quickest peer, by GPU time if it has one, and their names."""
+    bests = (standings.best_peer(case, GPU) or standings.best_peer(case, WALL) for case in cases)
+    found = [best for best in bests if best]
+    speedup = standings.cell(standings.standing(ratio for ratio, _ in found))
+    return speedup, _names(peer for _, peer in found)
 
 
 def _with_stock_alone(case: dict[str, Any]) -> dict[str, Any]:
-    return case | {"peers": {name: case["peers"][name] for name in _STOCK & case["peers"].keys()}}
+    stock = {name: times for name, times in case["peers"].items() if name in STOCK_MODELS}
+    return case | {"peers": stock}
 
 
 def _models(cases: Cases) -> str:
@@ -63,10 +64,8 @@ def _models(cases: Cases) -> str:
             by_model[case["runs_on"], standings.op(case)].append(case)
     rows = []
     for (family, op), own in sorted(by_model.items()):
-        over_stock, over_best = _speedups([*map(_with_stock_alone, own)]), _speedups(own)
-        found = (standings.standing(ratio for ratio, _ in each) for each in (over_stock, over_best))
-        peers = _names(peer for _, peer in over_best)
-        rows.append((f"`{op}`", family, *map(standings.cell, found), peers))
+        over_stock, _ = _over_quickest(map(_with_stock_alone, own))
+        rows.append((f"`{op}`", family, over_stock, *_over_quickest(own)))
     headers = "whole model", "family", "over the stock model", "over the quickest peer", "which is"
     return verdict.table(rows, headers) if rows else ""
 

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from history import verdict
 
-# The clocks and the yardstick, as a snapshot names them.
-GPU, WALL, FLOOR = "gpu", "wall", "floor"
+# The clocks, the yardstick and a library's own model, as a snapshot names them.
+GPU, WALL, LATENCY, FLOOR = "gpu", "wall", "latency", "floor"
+STOCK_MODELS = {"eager", "stock"}
 SPEEDUP_HEADERS = "speed-up in GPU time", "speed-up in wall time"
 Snapshot = dict[str, Any]
 
