@@ -24,15 +24,24 @@ def test_every_stored_value_still_shows(suite):
         assert [each.median for each in shown] == [value for value in stored if value == value]
 
 
-def test_each_accepted_level_is_the_newest_stored_value_and_no_higher(suite):
-    newest = asv_compat.read(max(store.runs([store.SHIPPED]), key=lambda run: run["date"]), suite)
-    entries = accepted.load(suite)
-    assert entries
-    for entry in entries:
-        value = newest[entry.name]
-        higher = value._replace(median=1.11 * value.median)
-        assert accepted.covering(entries, entry.name, value, "any")
-        assert not accepted.covering(entries, entry.name, higher, "any")
+def rises(suite, fault, *commits):
+    runs = {run["commit_hash"][:7]: run for run in store.runs([store.SHIPPED])}
+    found = verdict.findings(*(asv_compat.read(runs[commit], suite) for commit in commits))
+    return [each for each in found if each.fault == fault]
+
+
+def test_the_verdict_finds_the_stored_rise_in_the_gelu_tail(suite):
+    errors = rises(suite, "error", "d264c27", "fc04a9f")
+    assert {each.name.key[:2] for each in errors} == {("gelu_and_mul", "fp32")}
+
+
+def test_the_mamba3_steps_memory_is_accepted_at_its_stored_level_and_no_higher(suite):
+    found, entries = rises(suite, "peak memory", "9558a9e", "8c63582"), accepted.load(suite)
+    assert {each.name.key for each in found} == {("decode 64x4 SISO",), ("decode 64x4 MIMO",)}
+    for each in found:
+        higher = each.after._replace(median=1.11 * each.after.median)
+        assert accepted.covering(entries, each.name, each.after, "any")
+        assert not accepted.covering(entries, each.name, higher, "any")
 
 
 def test_every_benchmark_that_was_stored_is_still_in_the_suite():
